@@ -1,0 +1,1 @@
+"""The TrainingJob resource: its spec, its status, and the schema made from them."""

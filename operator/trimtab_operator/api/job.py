@@ -1,0 +1,26 @@
+"""A whole TrainingJob."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from trimtab_operator.api.base import Model
+from trimtab_operator.api.spec import Spec
+from trimtab_operator.api.status import Status
+
+
+class Metadata(Model):
+    name: str
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+    resource_version: str = ""
+    deletion_timestamp: datetime | None = None
+
+
+class TrainingJob(Model):
+    """A PyTorch training job that outlives bad workers, pods and nodes."""
+
+    metadata: Metadata
+    spec: Spec
+    status: Status = Field(default_factory=Status)

@@ -1,0 +1,115 @@
+"""What a user asks for. The CRD is generated from these models, descriptions included."""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Any
+
+from pydantic import Field
+
+from trimtab_operator.api.base import Duration, Mode, Model
+
+TRAINER = "trainer"
+GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+DEFAULT_GRACE_SECONDS = 30
+
+
+class Checkpoint(Model):
+    """Where the job keeps its checkpoints."""
+
+    path: str = Field(min_length=1, max_length=1024)
+    """The folder to which the script saves, as the training container sees it. An attempt that
+    writes a checkpoint there has made progress, and its failure uses up no retry."""
+
+
+class Remediation(Model):
+    """How Trimtab answers faults."""
+
+    mode: Mode = Mode.AUTO
+    """Auto moves the job off bad nodes and acts on hangTimeout. Recommend only records that it
+    would. Disabled does neither. Crashed, stopped and lost workers are restarted in every mode."""
+
+    max_retries: int = Field(default=3, ge=0, le=1000)
+    """How often the job is restarted after unexplained failures with no progress between them."""
+
+    hang_timeout: Duration | None = None
+    """Restart the workers when none has written output or begun a collective for this long, such
+    as 30m. Unset, a quiet script is left alone, since compiling and evaluating look the same."""
+
+
+class Spec(Model):
+    """The job as its owner wants it."""
+
+    nodes: int = Field(ge=1, le=2048)
+    """The number of pods that train. Immutable."""
+
+    spares: int = Field(default=0, ge=0, le=256)
+    """Extra pods that stand by, with torch imported, to take the place of a lost one."""
+
+    processes_per_node: int | None = Field(default=None, ge=1, le=256)
+    """Workers in each pod. By default torchrun's flag, else the container's GPUs, else 1.
+    Immutable."""
+
+    template: dict[str, Any]
+    """The pod template. The container named trainer, or else the first, trains, and must have a
+    command. It can change only while the job is suspended."""
+
+    python: str | None = Field(default=None, min_length=1, max_length=1024)
+    """The image's Python (3.10 or newer), on which the agent runs. By default the interpreter
+    that the command names, else python3. It can change only while the job is suspended."""
+
+    warm_restart: bool = True
+    """Fork workers from a process that has already imported torch. Turn it off for scripts that
+    set environment variables before they import torch. It can change only while the job is
+    suspended."""
+
+    checkpoint: Checkpoint | None = None
+    """Where the job keeps its checkpoints. It can change only while the job is suspended."""
+
+    remediation: Remediation = Remediation()
+    """How Trimtab answers faults."""
+
+    suspend: bool = False
+    """Stop the workers with SIGTERM and release the pods, until this is set to false again."""
+
+    scheduling_timeout: Duration = "10m"
+    """How long the job may hold some pods while others find no node. It then releases them all,
+    waits, and tries again."""
+
+    active_deadline_seconds: int | None = Field(default=None, ge=1, le=2**31 - 1)
+    """Fail the job this long after it started or was last resumed."""
+
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """Delete the job and its pods this long after it succeeded or failed."""
+
+    @property
+    def trainer(self) -> dict[str, Any]:
+        return find_trainer(self.template["spec"]["containers"])
+
+    @property
+    def command(self) -> list[str]:
+        return [*self.trainer["command"], *(self.trainer.get("args") or [])]
+
+    @property
+    def gpus(self) -> int:
+        resources = self.trainer.get("resources") or {}
+        amounts = (resources.get("requests") or {}) | (resources.get("limits") or {})
+        # The API server refuses, with its own message, a pod whose GPUs are not a whole number.
+        counts = [str(amounts.get(name, 0)).removesuffix(".0") for name in GPU_RESOURCES]
+        return sum(int(count) for count in counts if count.isdecimal())
+
+    @property
+    def grace_seconds(self) -> int:
+        grace = self.template["spec"].get("terminationGracePeriodSeconds")
+        return DEFAULT_GRACE_SECONDS if grace is None else int(grace)
+
+    @cached_property
+    def revision(self) -> str:
+        """Changes when pods that were made from an earlier spec no longer match this one."""
+        path = self.checkpoint.path if self.checkpoint else None
+        inputs = json.dumps([self.template, self.python, self.warm_restart, path], sort_keys=True)
+        return hashlib.sha256(inputs.encode()).hexdigest()[:10]
+
+
+def find_trainer(containers: list[dict[str, Any]]) -> dict[str, Any]:
+    return next((each for each in containers if each.get("name") == TRAINER), containers[0])

@@ -1,0 +1,145 @@
+"""What the operator knows of a job. It is also the operator's only memory: see `policy.decide`."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field
+
+from trimtab_operator.api.base import Model
+
+MAX_DECISIONS = 20
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    RECOVERING = "Recovering"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+    @property
+    def finished(self) -> bool:
+        return self in (Phase.SUCCEEDED, Phase.FAILED)
+
+
+class Condition(Model):
+    """One aspect of the job's state, in the form that `kubectl wait` reads."""
+
+    type: str
+    """PodsReady, Running, Suspended, Succeeded, Failed or TelemetryAvailable."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, as one word."""
+    message: str = ""
+    """The cause, for people."""
+    last_transition_time: datetime
+    """When status last changed."""
+    observed_generation: int = 0
+    """The generation of the spec that this describes."""
+
+
+class Decision(Model):
+    """Something that Trimtab did, or would have done."""
+
+    time: datetime
+    """When it was decided."""
+    action: str
+    """What was done, as one word."""
+    reason: str
+    """Why, as one word."""
+    message: str
+    """The evidence."""
+    recommended: bool = False
+    """True if the action was only recommended."""
+    recovery_seconds: float | None = None
+    """The effect: how long it then took until all workers were started again."""
+
+
+class PlanRecord(Model):
+    """The newest Plan. It is stored here before any agent hears of it."""
+
+    number: int = 0
+    """Grows with every Plan."""
+    size: int = 0
+    """How many of the job's pods train, counted from the first. With 0, all workers stop."""
+    store_host: str = ""
+    """The address of the rendezvous store."""
+    store_port: int = 0
+    """The port of the rendezvous store."""
+    graceful: bool = False
+    """Whether the workers of the Plan before get SIGTERM and the grace period."""
+    time: datetime | None = None
+    """When the Plan was made."""
+
+
+class FailureRecord(Model):
+    """The failure that ended the latest failed attempt."""
+
+    time: datetime
+    """When the operator learnt of it."""
+    reason: str
+    """The kind of failure, as one word."""
+    pod: str | None = None
+    """The pod that failed first."""
+    node: str | None = None
+    """That pod's node."""
+    rank: int | None = None
+    """The worker that failed first."""
+    summary: str
+    """The error, in one line."""
+    traceback: str = ""
+    """That worker's own traceback, or the end of its standard error."""
+    repeats: int = 1
+    """How many attempts in a row ended with this error."""
+
+
+class AvoidedNode(Model):
+    """A node from which new pods of this job stay away."""
+
+    name: str
+    """The node."""
+    until: datetime
+    """When it is forgiven."""
+    required: bool = False
+    """True if a pod would rather wait than run there."""
+
+
+class Status(Model):
+    """The job as the operator last saw it."""
+
+    phase: Phase = Phase.PENDING
+    """The job's state in one word. Succeeded and Failed are final."""
+    observed_generation: int = 0
+    """The generation of the spec that this status describes."""
+    conditions: list[Condition] = Field(default_factory=list)
+    """The aspects of the job's state."""
+    start_time: datetime | None = None
+    """When the job started or was last resumed."""
+    completion_time: datetime | None = None
+    """When the job succeeded or failed."""
+    restarts: int = 0
+    """How often the workers were started again, for any cause."""
+    retries: int = 0
+    """Unexplained failures since the last progress. The job fails when they exceed maxRetries."""
+    last_failure: FailureRecord | None = None
+    """The failure that ended the latest failed attempt."""
+    decisions: list[Decision] = Field(default_factory=list)
+    """The newest decisions, oldest first."""
+    plan: PlanRecord = Field(default_factory=PlanRecord)
+    """The newest Plan."""
+    pods: list[str] = Field(default_factory=list)
+    """The job's pods in the order of their node ranks, then its spares."""
+    pods_named: int = 0
+    """How many pod names were given out. No name is given out twice."""
+    avoided_nodes: list[AvoidedNode] = Field(default_factory=list)
+    """Nodes from which new pods stay away."""
+    requeues: int = 0
+    """How often in a row the job released its pods because only some were scheduled."""
+    not_before: datetime | None = None
+    """The end of the current back-off."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == kind), None)

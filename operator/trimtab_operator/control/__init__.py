@@ -1,0 +1,1 @@
+"""The loop that drives jobs, and the endpoint to which their agents connect."""

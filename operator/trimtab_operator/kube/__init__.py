@@ -1,0 +1,1 @@
+"""The edge that runs jobs as pods of a Kubernetes cluster."""

@@ -1,0 +1,1 @@
+"""The edge that runs a job as processes on this machine."""

@@ -1,0 +1,71 @@
+"""All that a decision may look at. An edge (pods, or local processes) fills it in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from trimtab.protocol import Report
+from trimtab_operator.api.job import TrainingJob
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A cause, in the two forms that a condition gives it."""
+
+    reason: str
+    message: str
+
+
+class Blame(Enum):
+    """Whose fault it is that a pod ended."""
+
+    INFRASTRUCTURE = auto()  # evicted, preempted or deleted
+    NODE = auto()  # its node would not run it
+    SPEC = auto()  # no pod made from this spec can work
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Ending:
+    problem: Problem
+    blame: Blame
+
+
+@dataclass(frozen=True)
+class PodView:
+    name: str
+    created: float
+    revision: str  # `Spec.revision` when it was made
+    node: str | None = None
+    address: str | None = None
+    running_since: float | None = None  # when the training container started
+    waiting: Problem | None = None  # what keeps the training container from starting
+    ending: Ending | None = None  # set once the pod is of no more use
+    exited: bool = False  # the training container has ended
+    finished: bool = False  # so have all the others: the pod holds no resources
+    delete_by: float | None = None  # set once it is being deleted
+    shuns: frozenset[str] = frozenset()  # nodes on which it refuses to run
+
+
+@dataclass(frozen=True)
+class AgentView:
+    report: Report | None  # None until this operator has heard from it
+    connected: bool
+    silent_seconds: float  # without the time that the operator itself lost
+
+
+@dataclass(frozen=True)
+class NodeView:
+    down: bool = False  # Kubernetes has lost it, or its lease has lapsed
+    fault: str | None = None  # a hardware fault that no person has waved through
+    cordoned: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    job: TrainingJob
+    pods: Mapping[str, PodView] = field(default_factory=dict)
+    agents: Mapping[str, AgentView] = field(default_factory=dict)
+    nodes: Mapping[str, NodeView] = field(default_factory=dict)
+    refusal: Problem | None = None  # why the latest attempt to create a pod failed
+    telemetry: Problem | None = None  # reason "Available" when all is well; None if not set up

@@ -1,0 +1,1 @@
+"""Prometheus series, turned into vendor-neutral signals."""

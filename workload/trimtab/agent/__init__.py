@@ -1,0 +1,1 @@
+"""The agent: the first process of a training container, and what it starts."""

@@ -1,0 +1,1 @@
+"""Training scripts that the demo, the benchmarks and the docs share."""

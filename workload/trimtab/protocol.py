@@ -1,0 +1,185 @@
+"""What the operator and the agents say to each other: one JSON object a line.
+
+An agent opens the connection, sends a `Hello`, and then a `Report` each second and on each change.
+The operator answers with the job's `Plan`. Both state the whole truth rather than a difference, so
+a lost message or a new connection needs no catching up.
+
+Pods outlive operator upgrades. So a reader ignores fields that it does not know, new fields have
+defaults, and `VERSION` changes only when an old reader would misunderstand a message.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import json
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+VERSION = 1
+MAX_REPORT_BYTES = 64 * 1024
+MAX_PLAN_BYTES = 4 * 1024 * 1024
+MAX_FAILURE_CHARS = 4000
+HEARTBEAT_SECONDS = 1.0
+
+CONFIG_VARIABLE = "TRIMTAB_AGENT"
+ADDRESS_VARIABLE = "TRIMTAB_POD_IP"
+POD_VARIABLE = "TRIMTAB_POD"
+
+
+class ProtocolError(ValueError):
+    """A peer sent something that is not a valid message."""
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """What an agent is told at birth, in the environment variable `CONFIG_VARIABLE`."""
+
+    job: str
+    host: str
+    port: int
+    token_file: str
+    certificate: str | None = None  # the operator's, as PEM; None only on loopback
+    processes: int | None = None  # spec.processesPerNode
+    gpus: int = 0
+    warm: bool = True
+    grace_seconds: float = 30.0
+    checkpoint_path: str | None = None
+    scratch: str | None = None  # a writable folder; None for the system's
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Proves which pod is speaking."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Who trains. An agent that is not listed stops its workers and stands by."""
+
+    number: int
+    pods: tuple[str, ...] = ()  # in the order of their node ranks
+    store_host: str = ""  # the first pod hosts the rendezvous store here
+    store_port: int = 0
+    restarts: int = 0
+    graceful: bool = False  # workers of an older Plan get SIGTERM and the grace period
+    exit_code: int | None = None  # set when the job is over
+
+
+class State(str, enum.Enum):
+    """What has become of the newest Plan that an agent holds."""
+
+    STARTING = "starting"  # no workers, and not yet able to start any
+    IDLE = "idle"  # no workers, confirmed
+    RUNNING = "running"
+    STOPPING = "stopping"  # an older Plan's workers may still be alive
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"  # see `Report.failure`; other workers of the pod may still be alive
+    STUCK = "stuck"  # processes survived SIGKILL
+
+
+class Cause(str, enum.Enum):
+    """Why a worker failed, as far as its own pod can tell."""
+
+    ERROR = "error"  # an exception, or an exit code
+    DEVICE = "device"  # an error from the GPU or its libraries
+    SIGNAL = "signal"
+    STOPPED = "stopped"
+    PEER = "peer"  # a broken connection: the echo of a failure elsewhere
+    COMMAND = "command"  # the command cannot work, however often it is tried
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    summary: str  # one line
+    detail: str = ""  # the traceback, or the end of standard error
+    rank: int | None = None
+    time: float = 0.0  # Unix time on the pod's clock
+
+    @property
+    def precedence(self) -> tuple[bool, float]:
+        """Sorts the failure that most likely caused the others first."""
+        return self.cause is Cause.PEER, self.time
+
+
+@dataclass(frozen=True)
+class Report:
+    """An agent's whole state."""
+
+    plan: int = 0
+    state: State = State.STARTING
+    store_port: int = 0  # reserved, and used by no Plan so far
+    terminating: bool = False  # the pod was told to shut down
+    failure: Failure | None = None
+    saved: bool = False  # the last workers changed the checkpoint folder
+    # Clocks. They move with every heartbeat, so they are left out of comparisons.
+    quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
+    stalled_seconds: float = dataclasses.field(default=0.0, compare=False)  # no collective
+    failed_seconds: float = dataclasses.field(default=0.0, compare=False)
+
+
+Message = TypeVar("Message")
+
+
+def encode(message: Any) -> bytes:
+    envelope = {"version": VERSION, "kind": type(message).__name__}
+    body = envelope | dataclasses.asdict(message)
+    return json.dumps(body, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(line: bytes | str, *kinds: type[Message]) -> Message:
+    """Parse one of the given kinds of message, checking the type of every field."""
+    try:
+        body = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ProtocolError("not a JSON object")
+    if body.get("version") != VERSION:
+        raise ProtocolError(f"protocol version {body.get('version')!r:.20}, expected {VERSION}")
+    for kind in kinds:
+        if body.get("kind") == kind.__name__:
+            return typing.cast(Message, _convert(body, kind, kind.__name__))
+    raise ProtocolError(f"unexpected message {body.get('kind')!r:.40}")
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _convert(value: Any, kind: Any, path: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:  # only ever `X | None`
+        return None if value is None else _convert(value, arguments[0], path)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_convert(item, arguments[0], path) for item in value)
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _convert_fields(value, kind, path)
+    if isinstance(kind, enum.EnumMeta) and value in list[Any](kind):
+        return kind(value)
+    if kind is float and type(value) in (int, float) and abs(value) < 2**63:
+        return float(value)
+    if kind is int and type(value) is int and abs(value) < 2**31:
+        return value
+    if kind is str and type(value) is str:
+        return value.encode(errors="replace").decode()  # JSON admits lone surrogates
+    if kind is bool and type(value) is bool:
+        return value
+    raise ProtocolError(f"{path}: bad value {value!r:.40}")
+
+
+def _convert_fields(body: dict[str, Any], kind: Any, path: str) -> Any:
+    fields = {
+        name: _convert(body[name], field_type, f"{path}.{name}")
+        for name, field_type in _field_types(kind).items()
+        if name in body
+    }
+    try:
+        return kind(**fields)
+    except TypeError as error:
+        raise ProtocolError(f"{path}: {error}") from None
