@@ -1,0 +1,23 @@
+{{/* The operator's configuration, as YAML. The files are those that deployment.yaml mounts. */}}
+{{- define "trimtab.config" -}}
+image: {{ include "trimtab.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+namespace: {{ .Release.Namespace | quote }}
+host: {{ include "trimtab.fullname" . }}.{{ .Release.Namespace }}.svc
+port: {{ include "trimtab.agentPort" . }}
+tlsSecret: {{ include "trimtab.tlsSecret" . }}
+networkPolicy: {{ .Values.networkPolicy.enabled }}
+{{- with .Values.prometheus }}
+prometheus:
+  url: {{ .url | quote }}
+  intervalSeconds: {{ .intervalSeconds | int }}
+  {{- /* The default is here because Helm would merge one in values.yaml with the user's own. */}}
+  exporters: {{ .exporters | default (dict "namespace" "gpu-operator|nvidia-gpu-operator|kube-amd-gpu") | toJson }}
+  caFile: {{ if .caSecret.name }}/etc/trimtab/prometheus/ca.crt{{ end }}
+  tokenFile: {{ if .tokenSecret.name }}/etc/trimtab/prometheus/token{{ end }}
+  certFile: {{ if .clientCertSecret.name }}/etc/trimtab/prometheus/tls.crt{{ end }}
+  keyFile: {{ if .clientCertSecret.name }}/etc/trimtab/prometheus/tls.key{{ end }}
+  insecureSkipVerify: {{ .insecureSkipVerify }}
+{{- end }}
+cordon: {{ .Values.cordon | toJson }}
+{{- end -}}

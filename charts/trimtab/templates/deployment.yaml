@@ -1,0 +1,106 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "trimtab.metadata" . | nindent 2 }}
+spec:
+  # There is no leader election, so the old operator stops before the new one starts. Training
+  # goes on meanwhile.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      {{- include "trimtab.selectorLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "trimtab.labels" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "trimtab.config" . | sha256sum | quote }}
+    spec:
+      serviceAccountName: {{ include "trimtab.fullname" . }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: operator
+        image: {{ include "trimtab.image" . | quote }}
+        imagePullPolicy: {{ .Values.image.pullPolicy }}
+        args: [--config, /etc/trimtab/config.json]
+        ports:
+        - name: agents
+          containerPort: {{ include "trimtab.agentPort" . }}
+        - name: health
+          containerPort: 8080
+        startupProbe:
+          httpGet: {path: /healthz, port: health}
+          periodSeconds: 1
+          timeoutSeconds: 5
+          failureThreshold: 180
+        livenessProbe:
+          httpGet: {path: /healthz, port: health}
+          timeoutSeconds: 5
+        readinessProbe:
+          httpGet: {path: /healthz, port: health}
+          timeoutSeconds: 5
+        {{- with .Values.resources }}
+        resources:
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop: [ALL]
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        # The whole volume, since a file mounted by subPath would miss its Secret's rotation.
+        - {name: config, mountPath: /etc/trimtab, readOnly: true}
+        - {name: tmp, mountPath: /tmp}
+      volumes:
+      - name: config
+        projected:
+          sources:
+          - configMap:
+              name: {{ include "trimtab.fullname" . }}
+          {{- with .Values.prometheus }}
+          {{- if .caSecret.name }}
+          - secret:
+              name: {{ .caSecret.name | quote }}
+              items:
+              - {key: {{ .caSecret.key | quote }}, path: prometheus/ca.crt}
+          {{- end }}
+          {{- if .tokenSecret.name }}
+          - secret:
+              name: {{ .tokenSecret.name | quote }}
+              items:
+              - {key: {{ .tokenSecret.key | quote }}, path: prometheus/token}
+          {{- end }}
+          {{- if .clientCertSecret.name }}
+          - secret:
+              name: {{ .clientCertSecret.name | quote }}
+              items:
+              - {key: tls.crt, path: prometheus/tls.crt}
+              - {key: tls.key, path: prometheus/tls.key}
+          {{- end }}
+          {{- end }}
+      - name: tmp
+        emptyDir: {}
+      tolerations:
+      {{- with .Values.tolerations }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
+      # No job recovers while the operator is away, so it leaves a dead node without waiting out
+      # the default 300 s.
+      {{- range list "not-ready" "unreachable" }}
+      - key: node.kubernetes.io/{{ . }}
+        operator: Exists
+        effect: NoExecute
+        tolerationSeconds: 10
+      {{- end }}
+      {{- range $field := list "affinity" "imagePullSecrets" "nodeSelector" "priorityClassName" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}

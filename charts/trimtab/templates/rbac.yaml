@@ -1,0 +1,91 @@
+{{- $name := include "trimtab.fullname" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "trimtab.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "trimtab.labels" . | nindent 4 }}
+rules:
+# Deleting is for finished jobs whose time to live has passed.
+- apiGroups: [trimtab.dev]
+  resources: [trainingjobs]
+  verbs: [get, list, watch, delete]
+# An owner reference that blocks its owner's deletion takes the right to update finalizers.
+- apiGroups: [trimtab.dev]
+  resources: [trainingjobs/status, trainingjobs/finalizers]
+  verbs: [update]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch, create, delete]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch{{ if eq .Values.cordon.mode "Auto" }}, patch{{ end }}]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+# An agent proves which pod it is with that pod's token.
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+{{- if .Values.networkPolicy.enabled }}
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [create]
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "trimtab.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+{{ include "trimtab.subjects" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "trimtab.metadata" . | nindent 2 }}
+rules:
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "trimtab.tlsSecret" . }}]
+  verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "trimtab.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+{{ include "trimtab.subjects" . }}
+---
+# A node's lease shows that it is dead long before its Ready condition does.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: kube-node-lease
+  labels:
+    {{- include "trimtab.labels" . | nindent 4 }}
+rules:
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: kube-node-lease
+  labels:
+    {{- include "trimtab.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+{{ include "trimtab.subjects" . }}

@@ -1,0 +1,13 @@
+# The operator writes its certificate here, once. The chart makes the Secret so that the operator
+# needs no right to create Secrets, and declares no data so that an upgrade changes none. It
+# outlives the release because running agents trust only that certificate.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ include "trimtab.tlsSecret" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "trimtab.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
+type: Opaque

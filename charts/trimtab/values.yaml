@@ -1,0 +1,62 @@
+# The image runs the operator, and also the init container of every training pod. So each
+# namespace that holds TrainingJobs must be able to pull it.
+image:
+  # No public image exists: build the Dockerfile, push it, and name it here.
+  repository: trimtab
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# For the operator's pod. A training pod uses those of its own template or service account.
+imagePullSecrets: []
+
+crds:
+  # Install and upgrade the TrainingJob CRD. Uninstalling keeps it, and so every job.
+  install: true
+
+prometheus:
+  # Where GPU telemetry comes from, such as http://prometheus-operated.monitoring.svc:9090.
+  # Empty turns telemetry off; jobs still recover from crashes and dead nodes.
+  url: ""
+  intervalSeconds: 15
+  # A series counts as evidence against a node only if each of these labels matches its regular
+  # expression. Choose labels that Prometheus sets and a tenant's pod cannot. Empty means
+  #   namespace: gpu-operator|nvidia-gpu-operator|kube-amd-gpu
+  # and whatever is set here replaces that.
+  exporters: {}
+  # Credentials, from existing Secrets in the release's namespace. An empty name means none.
+  caSecret:
+    name: ""
+    key: ca.crt
+  tokenSecret:
+    name: ""
+    key: token
+  # Of type kubernetes.io/tls.
+  clientCertSecret:
+    name: ""
+  insecureSkipVerify: false
+
+cordon:
+  # Auto cordons faulty nodes, Recommend only records that it would, and Disabled does neither.
+  # Only Auto gives the operator the right to change nodes.
+  mode: Auto
+  # The labels of the nodes that Trimtab may cordon. Empty means every node.
+  nodeSelector: {}
+  # The most nodes that Trimtab may hold cordoned: a count, or a percentage of those selected.
+  budget: 10%
+
+networkPolicy:
+  # Close all of the operator's ports but the agents', and guard each job's pods with a policy.
+  enabled: true
+
+# The rest is for the operator's pod.
+resources:
+  requests:
+    cpu: 100m
+    memory: 256Mi
+  limits:
+    memory: 1Gi
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
