@@ -1,0 +1,1 @@
+"""End-to-end tests, on a real cluster. Run them with e2e/run.sh."""

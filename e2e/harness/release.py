@@ -1,0 +1,64 @@
+"""A Helm release of the chart."""
+
+import json
+from pathlib import Path
+from signal import SIGKILL
+
+from e2e.harness.commands import Object
+from e2e.harness.namespace import Namespace
+from e2e.harness.waiting import wait_until
+
+CHART = Path(__file__).parents[2] / "charts/trimtab"
+
+
+class Release:
+    """`name` must contain "trimtab": the chart's objects are then named just like the release."""
+
+    def __init__(self, namespace: Namespace, name: str, values: Object) -> None:
+        self.namespace = namespace
+        self.name = name
+        self._values = values
+
+    def install(self, *flags: str) -> None:
+        """Install or upgrade. Flags such as --set override the values, until the next call."""
+        self._helm("upgrade", "--install", self.name, CHART, "--values=-", *flags)
+
+    def uninstall(self) -> None:
+        self._helm("uninstall", self.name, "--ignore-not-found")
+
+    def pod(self) -> str:
+        """The name of the operator's pod."""
+        pods = self.namespace.items("pods", f"--selector=app.kubernetes.io/instance={self.name}")
+        names = [p["metadata"]["name"] for p in pods if "deletionTimestamp" not in p["metadata"]]
+        return str(names[0])
+
+    def logs(self) -> str:
+        return self.namespace.kubectl("logs", self.pod())
+
+    def kill(self) -> None:
+        """End the operator with no warning. A new one starts; this does not wait for it."""
+        pod = self.pod()
+        self.namespace.signal(pod, SIGKILL)
+        # A new pod, since the kubelet would restart this one later and later with each kill.
+        self.namespace.kubectl("delete", "pod", pod, "--now", "--wait=false")
+
+    def stop(self) -> None:
+        self.namespace.kubectl("scale", "deployment", self.name, "--replicas=0")
+        selector = f"--selector=app.kubernetes.io/instance={self.name}"
+        self.namespace.kubectl("wait", "--for=delete", "pods", selector, "--timeout=1m")
+
+    def start(self) -> None:
+        self.namespace.kubectl("scale", "deployment", self.name, "--replicas=1")
+        self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
+        wait_until(
+            "the operator to be ready",
+            lambda: self.namespace.get("pod", self.pod())["status"]["containerStatuses"][0],
+            lambda container: container["ready"],
+            timeout=120,
+        )
+
+    def _helm(self, *args: object) -> None:
+        where = f"--namespace={self.namespace.name}"
+        self.namespace.cluster.helm(*args, where, stdin=json.dumps(self._values))
