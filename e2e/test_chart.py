@@ -1,0 +1,228 @@
+"""The chart, against a real API server. No operator runs from the releases made here."""
+
+import json
+
+import pytest
+import yaml
+
+from e2e.harness import CHART, CommandError, Release, wait_until
+
+EVERY_OPTION = {
+    "image": {"repository": "example.test/trimtab", "tag": "1.2", "pullPolicy": "Never"},
+    "imagePullSecrets": [{"name": "registry"}],
+    "prometheus": {
+        "url": "https://prometheus.example.test",
+        "exporters": {"job": r"dcgm\.exporter"},
+        "caSecret": {"name": "prometheus", "key": "ca.pem"},
+        "tokenSecret": {"name": "prometheus"},
+        "clientCertSecret": {"name": "prometheus"},
+    },
+    "cordon": {"mode": "Recommend", "nodeSelector": {"pool": "gpu"}, "budget": 3},
+    "networkPolicy": {"enabled": False},
+    "nodeSelector": {"kubernetes.io/os": "linux"},
+    "tolerations": [{"key": "dedicated", "operator": "Exists"}],
+    "affinity": {"podAntiAffinity": {}},
+    "priorityClassName": "system-cluster-critical",
+}
+
+
+def render(cluster, values):
+    text = cluster.helm("template", "ml", CHART, "-n", "ops", "-f-", stdin=json.dumps(values))
+    return {item["kind"]: item for item in yaml.safe_load_all(text) if item}
+
+
+def config_of(objects):
+    return json.loads(objects["ConfigMap"]["data"]["config.json"])
+
+
+@pytest.fixture
+def release(namespace):
+    """With an image that no node has, so that it cannot act on other tests' jobs."""
+    values = {"crds": {"install": False}, "image": {"tag": "absent", "pullPolicy": "Never"}}
+    release = Release(namespace, f"trimtab-{namespace.name}", values)
+    yield release
+    release.uninstall()
+
+
+def rights(cluster, user, namespace):
+    """What the API server lets `user` do in `namespace`, as {"group/resource": {verb}}."""
+    review = {
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectRulesReview",
+        "spec": {"namespace": namespace},
+    }
+    flags = (f"--as={user}", "--validate=false", "--output=json")
+    answer = json.loads(cluster.kubectl("create", "-f-", *flags, stdin=json.dumps(review)))
+    found = {}
+    for rule in answer["status"]["resourceRules"]:
+        for group in rule["apiGroups"]:
+            for resource in rule["resources"]:
+                for name in rule.get("resourceNames", [""]):
+                    key = "/".join(filter(None, [group, resource, name]))
+                    found.setdefault(key, set()).update(rule["verbs"])
+    return found
+
+
+def operator_rights(release, namespace):
+    """Those beyond what any service account has."""
+    cluster, account = release.namespace.cluster, f"system:serviceaccount:{release.namespace.name}"
+    anyones = rights(cluster, f"{account}:default", namespace)
+    granted = rights(cluster, f"{account}:{release.name}", namespace)
+    return {key: verbs for key, verbs in granted.items() if verbs != anyones.get(key)}
+
+
+def test_lint(cluster):
+    cluster.helm("lint", "--strict", CHART)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("replicas=2", "replicas"),
+        ("prometheus.ulr=http://prometheus", "ulr"),
+        ("prometheus.url=prometheus:9090", "url"),
+        ("prometheus.tokenSecret.nmae=token", "nmae"),
+        ("prometheus.exporters.not-a-label=x", "not-a-label"),
+        ("cordon.mode=auto", "mode"),
+        ("cordon.budget=110%", "budget"),
+        ("cordon.budget=-1", "budget"),
+    ],
+)
+def test_schema_refuses_a_wrong_value_by_name(cluster, setting, named):
+    with pytest.raises(CommandError) as refusal:
+        cluster.helm("template", CHART, "--set", setting)
+    assert "schema" in refusal.value.stderr
+    assert named in refusal.value.stderr
+
+
+def test_default_configuration(cluster):
+    objects = render(cluster, {})
+    assert "NetworkPolicy" in objects
+    assert config_of(objects) == {
+        "image": "trimtab:0.1.0",
+        "imagePullPolicy": "IfNotPresent",
+        "namespace": "ops",
+        "host": "ml-trimtab.ops.svc",
+        "port": 8443,
+        "tlsSecret": "ml-trimtab-tls",
+        "networkPolicy": True,
+        "prometheus": {
+            "url": "",
+            "intervalSeconds": 15,
+            "exporters": {"namespace": "gpu-operator|nvidia-gpu-operator|kube-amd-gpu"},
+            "caFile": None,
+            "tokenFile": None,
+            "certFile": None,
+            "keyFile": None,
+            "insecureSkipVerify": False,
+        },
+        "cordon": {"mode": "Auto", "nodeSelector": {}, "budget": "10%"},
+    }
+
+
+def test_values_reach_the_configuration(cluster):
+    objects = render(cluster, EVERY_OPTION)
+    config = config_of(objects)
+    assert config["image"] == "example.test/trimtab:1.2"
+    assert config["cordon"] == EVERY_OPTION["cordon"]
+    assert config["prometheus"]["exporters"] == {"job": r"dcgm\.exporter"}, "replaced, not merged"
+    assert config["networkPolicy"] is False
+    assert "NetworkPolicy" not in objects
+
+
+def test_new_configuration_restarts_the_operator(cluster):
+    before, after = (
+        render(cluster, {"cordon": {"budget": budget}})["Deployment"]["spec"]["template"]
+        for budget in (1, 2)
+    )
+    assert before != after
+
+
+def test_pod_passes_restricted_pod_security_with_every_option(release, tmp_path):
+    (tmp_path / "values.json").write_text(json.dumps(EVERY_OPTION))
+    release.install(f"--values={tmp_path}/values.json")
+    pod = release.namespace.get("pod", wait_until("the pod to be admitted", release.pod))
+    for field in ("imagePullSecrets", "nodeSelector", "affinity", "priorityClassName"):
+        assert pod["spec"][field] == EVERY_OPTION[field]
+    patience = {t["key"]: t.get("tolerationSeconds") for t in pod["spec"]["tolerations"]}
+    assert patience == {
+        "dedicated": None,
+        "node.kubernetes.io/not-ready": 10,
+        "node.kubernetes.io/unreachable": 10,
+    }
+
+
+def test_credentials_are_mounted_where_the_configuration_says(cluster):
+    objects = render(cluster, EVERY_OPTION)
+    pod = objects["Deployment"]["spec"]["template"]["spec"]
+    mount, volume = pod["containers"][0]["volumeMounts"][0], pod["volumes"][0]
+    assert mount["name"] == volume["name"]
+    assert "subPath" not in mount
+    key_at = {
+        f"{mount['mountPath']}/{item['path']}": item["key"]
+        for source in volume["projected"]["sources"]
+        for item in source.get("secret", {}).get("items", [])
+    }
+    prometheus = config_of(objects)["prometheus"]
+    keys = [key_at[prometheus[file]] for file in ("caFile", "tokenFile", "certFile", "keyFile")]
+    assert keys == ["ca.pem", "token", "tls.crt", "tls.key"]
+
+
+def test_operator_has_these_rights_and_no_others(release):
+    release.install()
+    everywhere = {
+        "trimtab.dev/trainingjobs": {"get", "list", "watch", "delete"},
+        "trimtab.dev/trainingjobs/status": {"update"},
+        "trimtab.dev/trainingjobs/finalizers": {"update"},
+        "pods": {"list", "watch", "create", "delete"},
+        "nodes": {"list", "watch", "patch"},
+        "events": {"create"},
+        "authentication.k8s.io/tokenreviews": {"create"},
+        "networking.k8s.io/networkpolicies": {"create"},
+    }
+    leases = {"coordination.k8s.io/leases": {"get"}}
+    secret = {f"secrets/{release.name}-tls": {"get", "update"}}
+    assert operator_rights(release, "kube-system") == everywhere
+    assert operator_rights(release, "kube-node-lease") == everywhere | leases
+    assert operator_rights(release, release.namespace.name) == everywhere | secret
+
+
+@pytest.mark.parametrize("mode", ["Recommend", "Disabled"])
+def test_features_that_are_off_grant_nothing(release, mode):
+    release.install(f"--set=cordon.mode={mode},networkPolicy.enabled=false")
+    granted = operator_rights(release, "default")
+    assert granted["nodes"] == {"list", "watch"}
+    assert "networking.k8s.io/networkpolicies" not in granted
+
+
+def test_built_in_roles_cover_jobs_but_not_their_status(cluster, namespace, release):
+    release.install()
+    read = {"get", "list", "watch"}
+    manage = read | {"create", "update", "patch", "delete", "deletecollection"}
+    for role, verbs in {"view": read, "edit": manage, "admin": manage}.items():
+        namespace.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
+        wait_until(
+            f"{role} to cover jobs",
+            lambda role=role: {
+                key: granted
+                for key, granted in rights(cluster, role, namespace.name).items()
+                if key.startswith("trimtab.dev/")
+            },
+            {"trimtab.dev/trainingjobs": verbs, "trimtab.dev/trainingjobs/status": read}.__eq__,
+        )
+
+
+def test_certificate_survives_upgrade_and_reinstall(namespace, release):
+    name, data = f"{release.name}-tls", {"tls.crt": "a2VwdA=="}
+    release.install()
+    secret = namespace.get("secret", name)
+    assert "data" not in secret
+    operator = f"--as=system:serviceaccount:{namespace.name}:{release.name}"
+    filled = json.dumps(secret | {"data": data})
+    namespace.kubectl("replace", "-f-", "--validate=false", operator, stdin=filled)
+
+    release.install("--set=cordon.budget=2")
+    assert namespace.get("secret", name)["data"] == data
+    release.uninstall()
+    release.install()
+    assert namespace.get("secret", name)["data"] == data
