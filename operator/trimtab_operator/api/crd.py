@@ -1,0 +1,50 @@
+"""The CustomResourceDefinition. hack/generate.py writes it to crds/ and into the chart."""
+
+from typing import Any
+
+from trimtab_operator.api.base import GROUP, KIND, PLURAL, VERSION
+from trimtab_operator.api.rules import RULES, transition_rules
+from trimtab_operator.api.schema import Schema, job_schema
+
+_RUNNING = '.status.conditions[?(@.type=="Running")]'
+_COLUMNS = [
+    {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
+    {"name": "Nodes", "type": "integer", "jsonPath": ".spec.nodes"},
+    {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts"},
+    {"name": "Reason", "type": "string", "jsonPath": f"{_RUNNING}.reason"},
+    {"name": "Plan", "type": "integer", "jsonPath": ".status.plan.number", "priority": 1},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+]
+
+
+def definition() -> dict[str, Any]:
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": _COLUMNS,
+        "schema": {"openAPIV3Schema": _schema_with_rules()},
+    }
+    names = {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["tj"]}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def _schema_with_rules() -> Schema:
+    schema = job_schema()
+    _rules_at(schema, "spec").extend(transition_rules())
+    for rule in RULES:
+        _rules_at(schema, rule.path).append({"rule": rule.cel, "message": rule.message})
+    return schema
+
+
+def _rules_at(schema: Schema, path: str) -> list[dict[str, str]]:
+    for step in path.replace("[]", ".[]").split("."):
+        schema = schema["items"] if step == "[]" else schema["properties"][step]
+    rules: list[dict[str, str]] = schema.setdefault("x-kubernetes-validations", [])
+    return rules

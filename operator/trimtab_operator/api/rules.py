@@ -1,0 +1,87 @@
+"""What a schema cannot say. Each rule is stated in CEL for the API server, and in Python beside it.
+
+The tests run one corpus of manifests through both.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trimtab_operator.api.spec import TRAINER, find_trainer
+
+RESERVED_NAME = "trimtab"
+RESERVED_PATH = "/trimtab"
+
+_POD = "spec.template.spec"
+
+
+@dataclass(frozen=True)
+class Rule:
+    path: str
+    """The field that is `self`. `[]` stands for every item of a list."""
+    message: str
+    cel: str
+    holds: Callable[[Any], bool]
+    """Called only with a value that fits the field's schema."""
+
+
+def _of_trainer(condition: str) -> str:
+    """`find_trainer` in CEL: whether `condition` holds, with $ for the training container."""
+    named, first = condition.replace("$", "c"), condition.replace("$", "self[0]")
+    return (
+        f"self.exists(c, c.name == '{TRAINER}') ? self.all(c, c.name != '{TRAINER}' || ({named})) "
+        f": size(self) == 0 || ({first})"
+    )
+
+
+def _mounts_nothing_reserved(containers: list[dict[str, Any]]) -> bool:
+    mounts = find_trainer(containers).get("volumeMounts", [])
+    return not any(f"{each['mountPath']}/".startswith(f"{RESERVED_PATH}/") for each in mounts)
+
+
+RULES = [
+    Rule(
+        f"{_POD}.containers",
+        f"the training container (the one named {TRAINER}, else the first) needs a command, "
+        "because the operator cannot see the image's ENTRYPOINT",
+        _of_trainer("has($.command) && size($.command) > 0 && $.command[0] != ''"),
+        lambda containers: any(find_trainer(containers).get("command", [])[:1]),
+    ),
+    Rule(
+        f"{_POD}.containers",
+        f"the training container's volumeMounts must have no mountPath at or under "
+        f"{RESERVED_PATH}, where Trimtab puts its agent",
+        _of_trainer(
+            "!has($.volumeMounts) || !$.volumeMounts.exists(m, "
+            f"m.mountPath == '{RESERVED_PATH}' || m.mountPath.startsWith('{RESERVED_PATH}/'))"
+        ),
+        _mounts_nothing_reserved,
+    ),
+    *(
+        Rule(
+            f"{_POD}.{field}[].name",
+            f"the names {RESERVED_NAME} and {RESERVED_NAME}-* are reserved for what Trimtab adds",
+            f"self != '{RESERVED_NAME}' && !self.startsWith('{RESERVED_NAME}-')",
+            lambda name: name.partition("-")[0] != RESERVED_NAME,
+        )
+        for field in ("volumes", "initContainers")
+    ),
+]
+
+IMMUTABLE = ("nodes", "processesPerNode")
+MUTABLE_WHILE_SUSPENDED = ("template", "python", "warmRestart", "checkpoint")
+
+
+def transition_rules() -> list[dict[str, str]]:
+    """The rules on edits to `spec`. Only the API server sees an edit, so they are in CEL alone."""
+
+    def unchanged(field: str, message: str, unless: str = "") -> dict[str, str]:
+        new, old = f"self.{field}", f"oldSelf.{field}"
+        rule = f"{unless}(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
+        return {"rule": rule, "message": message, "fieldPath": f".{field}"}
+
+    suspended = "self.suspend || oldSelf.suspend || "
+    return [unchanged(field, "is immutable; create a new job") for field in IMMUTABLE] + [
+        unchanged(field, "can change only while the job is suspended; set spec.suspend", suspended)
+        for field in MUTABLE_WHILE_SUSPENDED
+    ]
