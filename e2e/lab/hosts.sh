@@ -35,7 +35,9 @@ host_gone() { [ -z "$(find "$(cgroup pids "$1")" -name cgroup.procs -exec cat {}
 host_init() { # HOST: the PID, as seen from outside, of its process 1
   local pid
   while read -r pid; do
-    if grep -qP '^NSpid:.*\d\t1$' "/proc/$pid/status" 2>/dev/null; then echo "$pid"; return; fi
+    grep -qP '^NSpid:.*\d\t1$' "/proc/$pid/status" 2>/dev/null || continue
+    echo "$pid"
+    return 0 # in an EXIT trap, a bare return would give the failed tests' status
   done < <(cat "$(cgroup pids "$1")/cgroup.procs" 2>/dev/null)
   echo "e2e: $1 is not running" >&2
   return 1
@@ -77,4 +79,11 @@ halt_host() {
   while read -r _ dir; do
     wait_for 10 "removal of $dir/$host" remove_cgroup "$dir/$host"
   done <"$STATE/cgroups"
+}
+
+on_every_node() { # CMD...: side by side, each with a node's name as its last argument
+  local node pid pids=() status=0
+  for node in "${NODES[@]}"; do "$@" "$node" & pids+=($!); done
+  for pid in "${pids[@]}"; do wait "$pid" || status=1; done
+  return $status
 }

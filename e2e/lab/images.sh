@@ -52,13 +52,8 @@ download_wheels() {
   echo "$requirements" >"$WORK/wheels/requirements.txt"
 }
 
-provider_load() {
-  local node pid pids=()
-  for node in "${NODES[@]}"; do
-    import_image "$1" in_host "$node" & pids+=($!)
-  done
-  for pid in "${pids[@]}"; do wait "$pid"; done
-}
+provider_load() { on_every_node load_on_node "$1"; }
+load_on_node() { import_image "$1" in_host "$2"; }
 
 # Sends only the blobs that the node lacks, so that a source edit costs one small layer.
 import_image() { # NAME [COMMAND THAT ENTERS THE NODE...]

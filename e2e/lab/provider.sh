@@ -38,12 +38,16 @@ TEXT
 
 provider_down() {
   [ -e "$STATE/cgroups" ] || return 0
-  local host dir
-  for host in "${NODES[@]}" cp; do halt_host "$host"; done
+  local dir
+  on_every_node halt_host
+  halt_host cp
   while read -r _ dir; do remove_cgroup "$dir"; done <"$STATE/cgroups"
-  rm -rf "$STATE/cgroups" "$STATE"/*/var/lib
+  rm "$STATE/cgroups"
+  on_every_node remove_disk
   say "cluster down"
 }
+
+remove_disk() { rm -rf "${STATE:?}/$1/var/lib"; }
 
 provider_start() {
   local node=$1 other
