@@ -226,3 +226,10 @@ def test_certificate_survives_upgrade_and_reinstall(namespace, release):
     release.uninstall()
     release.install()
     assert namespace.get("secret", name)["data"] == data
+
+
+def test_crd_is_optional_and_outlives_the_release(cluster):
+    crd = render(cluster, {})["CustomResourceDefinition"]
+    assert crd["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    cluster.apply(crd, "--dry-run=server", "--server-side", "--force-conflicts")
+    assert "CustomResourceDefinition" not in render(cluster, {"crds": {"install": False}})
