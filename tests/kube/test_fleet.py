@@ -1,0 +1,221 @@
+"""The nodes' loop, against an API server in memory."""
+
+import asyncio
+import json
+import time
+
+import pytest
+from trimtab_operator.kube.client import ApiError
+
+from tests.telemetry import servers
+from trimtab_operator.kube import fleet as fleet_module
+from trimtab_operator.kube.fleet import Fleet
+from trimtab_operator.policy.quarantine import CORDONED_LABEL, RECORD_ANNOTATION, CordonSettings
+from trimtab_operator.policy.signals import Fault, Reading
+from trimtab_operator.telemetry.prometheus import PrometheusSettings
+
+ECC = Reading((Fault("G/ecc=1", "ECC"),), sources=frozenset({"G/ecc"}))
+HEALTHY = Reading(sources=frozenset({"G/ecc"}))
+
+
+class Failure(ApiError):
+    def __init__(self, status):
+        self.status = status
+
+
+def merge(target, patch):
+    if not isinstance(patch, dict):
+        return patch
+    merged = target | {key: merge(target.get(key, {}), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+class Cluster:
+    """Plays the API server and the cache, which lags until `sync`."""
+
+    def __init__(self):
+        self.stored = {
+            name: {
+                "metadata": {"name": name, "resourceVersion": "1"},
+                "spec": {},
+                "status": {"addresses": [{"type": "InternalIP", "address": f"192.0.2.{number}"}]},
+            }
+            for number, name in enumerate("abc", 1)
+        }
+        self.patches, self.events, self.changes = [], [], 0
+        self.loses_answers = False
+        self.sync()
+
+    def fleet(self, url="http://127.0.0.1", **cordon):
+        prometheus = PrometheusSettings(url=url, interval_seconds=0.01)
+        return Fleet(self, self, CordonSettings(**cordon), prometheus, list, self._changed)
+
+    def edit(self, name, patch):
+        version = str(int(self.stored[name]["metadata"]["resourceVersion"]) + 1)
+        edited = merge(self.stored[name], patch)
+        self.stored[name] = merge(edited, {"metadata": {"resourceVersion": version}})
+
+    def sync(self):
+        self.cached = dict(self.stored)
+
+    @property
+    def cordoned(self):
+        return "".join(
+            name for name, raw in self.stored.items() if raw["spec"].get("unschedulable")
+        )
+
+    def _changed(self):
+        self.changes += 1
+
+    async def request(self, method, path, body=None):
+        name = path.removeprefix("/api/v1/nodes/")
+        assert method == "PATCH"
+        self.patches.append(body)
+        if body["metadata"]["resourceVersion"] != self.stored[name]["metadata"]["resourceVersion"]:
+            raise Failure(409)
+        self.edit(name, body)
+        if self.loses_answers:
+            raise Failure(0)
+        return self.stored[name]
+
+    async def event(self, about, reason, message, warning=False):
+        self.events.append((about["kind"], about["metadata"]["name"], reason, warning))
+
+    def values(self):
+        return self.cached.values()
+
+    def named(self, name):
+        return self.cached.get(name)
+
+    def put(self, raw):
+        self.cached[raw["metadata"]["name"]] = raw
+
+
+@pytest.fixture
+def cluster():
+    return Cluster()
+
+
+@pytest.fixture
+def readings(monkeypatch):
+    readings = dict.fromkeys("abc", HEALTHY)
+    monkeypatch.setattr(fleet_module, "read", lambda *_: dict(readings))
+    return readings
+
+
+async def test_an_ecc_error_in_prometheus_cordons_in_one_patch(cluster, tmp_path):
+    series = servers.line("DCGM_FI_DEV_ECC_DBE_VOL_TOTAL", 1, instance="192.0.2.2:9400", UUID="G")
+    with servers.prometheus(tmp_path, [f"{series} {int(time.time())}"]) as url:
+        fleet = cluster.fleet(url)
+        assert fleet.telemetry is None
+        await fleet.run_pass()
+        await fleet.run_pass()
+    evidence = "G has 1 uncorrectable ECC error."
+    assert (fleet.telemetry.reason, fleet.fault("b")) == ("Available", evidence)
+    assert (cluster.cordoned, cluster.changes) == ("b", 1)
+    assert cluster.events == [("Node", "b", "Cordoned", True)]
+    (patch,) = cluster.patches
+    assert patch["metadata"]["labels"] == {CORDONED_LABEL: "true"}
+    record = json.loads(patch["metadata"]["annotations"][RECORD_ANNOTATION])
+    assert record["cordon"].pop("since")
+    assert record == {"version": 1, "cordon": {"evidence": evidence}, "handled": ["G/ecc=1"]}
+
+    await fleet.run_pass()
+    await fleet.run_pass()
+    assert (fleet.telemetry.reason, cluster.changes) == ("PrometheusUnreachable", 2)
+    assert fleet.fault("b") == cluster.fleet().fault("b") == evidence
+
+
+async def test_no_series_is_a_problem(cluster, readings):
+    readings.clear()
+    fleet = cluster.fleet()
+    await fleet.run_pass()
+    assert (fleet.telemetry.reason, fleet.fault("no-such-node")) == ("NoExporters", None)
+
+
+async def test_a_person_who_cordons_first_keeps_their_cordon(cluster, readings):
+    readings["a"] = ECC
+    fleet = cluster.fleet()
+    cluster.edit("a", {"spec": {"unschedulable": True}})
+    await fleet.run_pass()
+    cluster.sync()
+    await fleet.run_pass()
+    assert cluster.stored["a"]["metadata"].keys() == {"name", "resourceVersion"}
+    assert (len(cluster.patches), cluster.events) == (1, [])
+
+
+async def test_a_conflict_waits_for_the_next_pass(cluster, readings):
+    readings["a"] = ECC
+    fleet = cluster.fleet()
+    cluster.edit("a", {})
+    await fleet.run_pass()
+    assert (cluster.cordoned, fleet.fault("a")) == ("", "ECC")
+    cluster.sync()
+    await fleet.run_pass()
+    assert cluster.cordoned == "a"
+
+
+async def test_the_budget_holds_while_a_patch_is_in_doubt(cluster, readings):
+    fleet = cluster.fleet(budget=1)
+    cluster.loses_answers = True
+    readings["b"] = ECC
+    await fleet.run_pass()
+    readings["a"] = ECC
+    await fleet.run_pass()
+    await fleet.run_pass()
+    cluster.sync()
+    await fleet.run_pass()
+    assert cluster.cordoned == "b"
+
+
+@pytest.mark.parametrize("state", ["down", "off"])
+async def test_an_uncordon_is_cleaned_up_without_prometheus(cluster, readings, monkeypatch, state):
+    readings["a"] = ECC
+    fleet = cluster.fleet()
+    await fleet.run_pass()
+    cluster.edit("a", {"spec": {"unschedulable": None}})
+    cluster.sync()
+    assert fleet.fault("a") is None
+
+    monkeypatch.undo()
+    fleet = cluster.fleet(f"http://127.0.0.1:{servers.free_port()}" if state == "down" else "")
+    await fleet.run_pass()
+    assert (fleet.telemetry is None) == (state == "off")
+    metadata = cluster.stored["a"]["metadata"]
+    assert (cluster.cordoned, metadata["labels"]) == ("", {})
+    record = json.loads(metadata["annotations"][RECORD_ANNOTATION])
+    assert record == {"version": 1, "handled": ["G/ecc=1"]}
+    assert cluster.events[-1] == ("Node", "a", "CordonReleased", False)
+
+
+async def test_a_repaired_node_is_left_with_no_trace(cluster, readings):
+    readings["a"] = ECC
+    fleet = cluster.fleet()
+    await fleet.run_pass()
+    readings["a"] = HEALTHY
+    cluster.edit("a", {"spec": {"unschedulable": None}})
+    cluster.sync()
+    await fleet.run_pass()
+    metadata = cluster.stored["a"]["metadata"]
+    assert metadata["annotations"] == metadata["labels"] == {}
+
+
+async def test_recommend_leaves_one_event_and_no_patch(cluster, readings):
+    readings["a"] = ECC
+    fleet = cluster.fleet(mode="Recommend")
+    await fleet.run_pass()
+    await fleet.run_pass()
+    assert (cluster.patches, cluster.events) == ([], [("Node", "a", "CordonRecommended", True)])
+
+
+async def test_an_error_does_not_end_the_loop(cluster, monkeypatch):
+    def read(*_):
+        monkeypatch.setattr(fleet_module, "read", lambda *_: {"a": ECC})
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr(fleet_module, "read", read)
+    loop = asyncio.create_task(cluster.fleet().run())
+    while not cluster.cordoned:
+        assert not loop.done()
+        await asyncio.sleep(0.01)
+    loop.cancel()
