@@ -29,6 +29,10 @@ CONFIG_VARIABLE = "TRIMTAB_AGENT"
 ADDRESS_VARIABLE = "TRIMTAB_POD_IP"
 POD_VARIABLE = "TRIMTAB_POD"
 
+# An agent that cannot start exits with one of these, after a last line that gives the cause.
+EXIT_BAD_COMMAND = 64
+EXIT_PYTHON_TOO_OLD = 78
+
 
 class ProtocolError(ValueError):
     """A peer sent something that is not a valid message."""
@@ -77,7 +81,7 @@ class State(str, enum.Enum):
     STARTING = "starting"  # no workers, and not yet able to start any
     IDLE = "idle"  # no workers, confirmed
     RUNNING = "running"
-    STOPPING = "stopping"  # an older Plan's workers may still be alive
+    STOPPING = "stopping"  # workers are being stopped, for a newer Plan or by a SIGTERM to the pod
     SUCCEEDED = "succeeded"
     FAILED = "failed"  # see `Report.failure`; other workers of the pod may still be alive
     STUCK = "stuck"  # processes survived SIGKILL
@@ -115,9 +119,8 @@ class Report:
     plan: int = 0
     state: State = State.STARTING
     store_port: int = 0  # reserved, and used by no Plan so far
-    terminating: bool = False  # the pod was told to shut down
-    failure: Failure | None = None
-    saved: bool = False  # the last workers changed the checkpoint folder
+    failure: Failure | None = None  # known a moment before the state is FAILED
+    saved_in: int | None = None  # the newest Plan whose workers wrote to the checkpoint folder
     # Clocks. They move with every heartbeat, so they are left out of comparisons.
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
     stalled_seconds: float = dataclasses.field(default=0.0, compare=False)  # no collective

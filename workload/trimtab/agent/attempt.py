@@ -1,0 +1,115 @@
+"""The agent's account of one Plan's workers in this pod, from their start to their end."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+from trimtab.agent import failures, processes
+from trimtab.agent.messages import Activity, Exited, Raised, Spawned, Start
+from trimtab.protocol import Cause, Failure, Report, State
+
+_STOPPED_SECONDS = 3.0  # profilers stop a process too, but only for a moment
+_EXIT_SECONDS = 3.0  # for a script that has raised: its exit handlers may be saving something
+
+
+class Attempt:
+    def __init__(self, start: Start) -> None:
+        self.start = start
+        self.spawned = False
+        self._alive: dict[int, int | None] = {}  # ranks by PID; None for a wrapper
+        self._failures: dict[int | None, Failure] = {}  # by rank
+        self._failed_at: float | None = None
+        self._stopped_since: dict[int, float] = {}
+        self._terminated = False
+        self._output_at = time.monotonic()
+        self._collective_at: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.spawned and not self._alive
+
+    def note(self, message: Spawned | Exited | Raised | Activity) -> None:
+        if message.plan != self.start.plan.number:
+            return
+        match message:
+            case Spawned():
+                self.spawned = True
+                self._alive.update(zip(message.pids, message.ranks or [None], strict=True))
+            case Activity(collective=True):
+                self._collective_at = time.monotonic()
+            case Activity():
+                self._output_at = time.monotonic()
+            case Raised():
+                failure = failures.from_exception(message.rank, message.summary, message.traceback)
+                self._failures[message.rank] = failure
+                self._fail_at(time.monotonic() + _EXIT_SECONDS)
+            case Exited():
+                rank = self._alive.pop(message.pid, None)
+                if message.code:
+                    self.fail(failures.from_exit(rank, message.code, message.stderr))
+
+    def fail(self, failure: Failure) -> None:
+        self._failures.setdefault(failure.rank, failure)
+        self._fail_at(time.monotonic())
+
+    def lose_launcher(self, failure: Failure) -> None:
+        """Workers die with their launcher, and nobody is left to report it."""
+        if not self.ended:
+            self.fail(failure)
+        self.spawned = True
+        self._alive.clear()
+
+    def inspect(self, tree: list[processes.Process]) -> None:
+        """Look for what no process would report of itself."""
+        now, nodes = time.monotonic(), str(len(self.start.plan.pods))
+        self._stopped_since = {
+            p.pid: self._stopped_since.get(p.pid, now) for p in tree if p.stopped
+        }
+        for process in tree:
+            if now - self._stopped_since.get(process.pid, now) >= _STOPPED_SECONDS:
+                rank = self._alive.get(process.pid, self._alive.get(process.parent))
+                summary = f"process {process.pid} ({process.name}) is stopped"
+                self.fail(Failure(Cause.STOPPED, summary, rank=rank, time=time.time()))
+        # Under a wrapper, a torchrun that we did not catch could train each pod on its own.
+        if set(self._alive.values()) == {None}:
+            for process in tree:
+                if (seen := process.environment().get("GROUP_WORLD_SIZE", nodes)) != nodes:
+                    summary = (
+                        f"a torchrun out of Trimtab's reach formed a group of {seen} nodes, not "
+                        f"{nodes}: drop its rendezvous flags, or keep $PYTHONPATH when setting it"
+                    )
+                    self.fail(Failure(Cause.COMMAND, summary, time=time.time()))
+
+    def terminate(self, nested_launchers: list[int]) -> None:
+        """Send SIGTERM once: to a script, a second one may mean "stop saving"."""
+        if self._terminated:
+            return
+        self._terminated = True
+        for pid in nested_launchers:
+            processes.send_signal(pid, signal.SIGTERM)
+        for pid, rank in self._alive.items():
+            # A shell passes no signal on, so one that runs the script itself is signalled with it.
+            whole_group = rank is None and not nested_launchers
+            processes.send_signal(-pid if whole_group else pid, signal.SIGTERM)
+
+    def report(self) -> Report:
+        now, plan = time.monotonic(), self.start.plan.number
+        first = min(self._failures.values(), key=lambda each: each.precedence, default=None)
+        if self._failed_at is not None and self._failed_at <= now:
+            return Report(plan, State.FAILED, failure=first, failed_seconds=now - self._failed_at)
+        if not self.spawned:
+            return Report(plan, State.STARTING, stalled_seconds=now - self._output_at)
+        if self.ended and not self._failures:
+            return Report(plan, State.SUCCEEDED)
+        collective_at = self._collective_at or self._output_at
+        return Report(
+            plan,
+            State.RUNNING,
+            failure=first,
+            quiet_seconds=now - max(self._output_at, collective_at),
+            stalled_seconds=now - collective_at,
+        )
+
+    def _fail_at(self, when: float) -> None:
+        self._failed_at = min(when, self._failed_at or when)

@@ -1,0 +1,146 @@
+"""The processes below the agent: keep a launcher ready, start an attempt, end one for certain."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable
+from typing import Any
+
+from trimtab.agent import environment, failures, processes
+from trimtab.agent.attempt import Attempt
+from trimtab.agent.command import CommandError, Program
+from trimtab.agent.messages import Activity, Exited, Raised, Ready, Spawned, Start
+from trimtab.protocol import Cause, Failure, ProtocolError, decode, encode
+
+_SPAWN_SECONDS = 10.0
+_KILL_SECONDS = 60.0  # freeing a large GPU context is slow
+_FLUSH_SECONDS = 2.0
+_MESSAGE_BYTES = 1024 * 1024
+_MAX_FALSE_STARTS = 3
+
+
+class LauncherError(RuntimeError):
+    """This pod cannot start workers, though another might."""
+
+
+class Crew:
+    def __init__(self, program: Program, on_change: Callable[[], None]) -> None:
+        self._program, self._on_change = program, on_change
+        self._launcher_pid: int | None = None
+        self._launcher: asyncio.StreamWriter | None = None
+        self._nested_pids: list[int] = []
+        self._stopping = False
+        self._false_starts = 0
+        self.attempt: Attempt | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._launcher is not None
+
+    async def open(self, socket_path: str) -> None:
+        processes.adopt_orphans()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        self._server = await asyncio.start_unix_server(
+            self._listen, socket_path, limit=_MESSAGE_BYTES
+        )
+        self.keep_launcher()
+
+    def keep_launcher(self) -> None:
+        """Start a launcher unless there is one."""
+        if self._launcher_pid is None:
+            if self._false_starts >= _MAX_FALSE_STARTS:
+                raise LauncherError("the launcher keeps dying as it starts; see its output above")
+            self._false_starts += 1
+            command = self._program.launcher_command()
+            variables = environment.for_launcher(self._program)
+            try:
+                self._launcher_pid = os.posix_spawnp(command[0], command, variables)
+            except OSError as error:
+                raise CommandError(f"cannot run {command[0]}: {error.strerror}") from None
+
+    def start(self, start: Start) -> None:
+        self.attempt = Attempt(start)
+        self.keep_launcher()
+        if self._launcher:  # or else when it is ready
+            self._launcher.write(encode(start))
+
+    async def stop(self, grace_seconds: float) -> bool:
+        """End the attempt and all that it started. False if some process will not die."""
+        self._stopping, spare = True, []
+        if attempt := self.attempt:
+            # A launcher that is still forking could add workers after the last were killed.
+            if await _until(lambda: attempt.spawned or not self.ready, _SPAWN_SECONDS):
+                spare = [self._launcher_pid] if self._launcher_pid else []
+            if grace_seconds and attempt.spawned:
+                attempt.terminate(self._nested_pids)
+                await _until(lambda: attempt.ended and not self._others(), grace_seconds)
+        dead = await processes.kill_descendants(_KILL_SECONDS, spare)
+        self.attempt, self._stopping = None, False
+        self._nested_pids.clear()
+        return dead
+
+    async def close(self) -> None:
+        self._server.close()
+        if self._launcher:  # it copies the workers' last output, and exits
+            self._launcher.close()
+            await _until(lambda: self._launcher_pid is None, _FLUSH_SECONDS)
+        await processes.kill_descendants(_FLUSH_SECONDS)
+
+    def _others(self) -> bool:
+        """Whether a wrapper's processes are still at work, which may outlive their shell."""
+        return self._program.wrapper and len(processes.descendants()) > 1
+
+    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Cancellation comes only as the agent exits, when asyncio would log it as an error.
+        with contextlib.suppress(ConnectionError, ProtocolError, asyncio.CancelledError):
+            async for line in reader:
+                message: Any = decode(line, Ready, Spawned, Exited, Raised, Activity)
+                if isinstance(message, Ready):
+                    self._greet(message, writer)
+                elif self.attempt:
+                    self.attempt.note(message)
+                if not isinstance(message, Activity):
+                    self._on_change()
+        writer.close()
+
+    def _greet(self, message: Ready, writer: asyncio.StreamWriter) -> None:
+        pid = _peer_pid(writer)
+        if message.nested:
+            self._nested_pids.append(pid)
+        elif self._launcher_pid is not None:
+            self._launcher, self._false_starts = writer, 0
+        if self.attempt and not self._stopping:
+            writer.write(encode(self.attempt.start))
+        elif message.nested:
+            writer.close()
+
+    def _reap(self) -> None:
+        for pid, code in processes.reap():
+            if pid == self._launcher_pid:
+                self._launcher_pid = self._launcher = None
+                ending = failures.from_exit(None, code, "")
+                if self.attempt:
+                    summary = f"the launcher ended: {ending.summary}"
+                    self.attempt.lose_launcher(Failure(Cause.SIGNAL, summary, time=ending.time))
+                self._on_change()
+
+
+def _peer_pid(writer: asyncio.StreamWriter) -> int:
+    connection = writer.get_extra_info("socket")
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])
+
+
+async def _until(condition: Callable[[], bool], timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.02)
+    return True

@@ -1,0 +1,60 @@
+"""Describe a worker's end, and tell its own errors from the echoes of a peer's."""
+
+from __future__ import annotations
+
+import re
+import signal
+import time
+
+from trimtab.protocol import Cause, Failure
+
+_SUMMARY_CHARS = 300
+
+# What gloo, NCCL and the TCPStore raise when the other side has gone. Python's own ConnectionError
+# reads much the same, but comes from the script's other connections, and so is its own failure.
+_PEER = re.compile(
+    r"gloo.*(Connection (closed|reset)|Read error|Broken pipe|Timed out|connectFullMesh)"
+    r"|RuntimeError: .*Connection (closed|reset) by peer"
+    r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
+    r"|collective operation timeout|NCCL communicator was aborted",
+    re.IGNORECASE,
+)
+_DEVICE = re.compile(
+    r"(CUDA|HIP) error(?!: (device-side assert|out of memory))"
+    r"|CUBLAS_STATUS|CUDNN_STATUS|NCCL error|ECC error"
+)
+_EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)$", re.MULTILINE)
+
+
+def from_exception(rank: int, summary: str, traceback: str) -> Failure:
+    # A syntax error's message starts with the offending source.
+    named = _EXCEPTION_LINE.search(summary) if summary.startswith(" ") else None
+    line = named[1] if named else summary.strip().partition("\n")[0]
+    return Failure(_cause(summary), line[:_SUMMARY_CHARS], traceback, rank, time.time())
+
+
+def from_exit(rank: int | None, code: int, stderr: str) -> Failure:
+    last_error = next(reversed(_EXCEPTION_LINE.findall(stderr)), "")
+    if code > 0:
+        last_line = stderr.strip().rpartition("\n")[2]
+        cause = _cause(last_error)
+        summary = f"exit code {code}: {last_error or last_line}".removesuffix(": ")
+    else:
+        # NCCL's watchdog answers a lost peer with abort().
+        echo = code == -signal.SIGABRT and _PEER.search(stderr)
+        cause = Cause.PEER if echo else Cause.SIGNAL
+        summary = f"killed by {_signal_name(-code)}"
+    return Failure(cause, summary[:_SUMMARY_CHARS], stderr, rank, time.time())
+
+
+def _cause(message: str) -> Cause:
+    if _PEER.search(message):
+        return Cause.PEER
+    return Cause.DEVICE if _DEVICE.search(message) else Cause.ERROR
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,15 @@
+"""The init container: copy the `trimtab` package to where the training container will see it."""
+
+import shutil
+import sys
+from pathlib import Path
+
+
+def inject(folder: Path) -> None:
+    package = Path(__file__).parent.parent
+    ignore = shutil.ignore_patterns("__pycache__")  # the image's Python may be another version
+    shutil.copytree(package, folder / "trimtab", ignore=ignore, dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    inject(Path(sys.argv[1]))

@@ -1,0 +1,86 @@
+"""The agent's one connection, out to the operator. Losing it changes nothing for the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import random
+import socket
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+
+from trimtab import protocol
+from trimtab.protocol import AgentConfig, Hello, Plan, ProtocolError, Report
+
+log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 5.0
+_UNACKNOWLEDGED_MS = 5000  # TCP would otherwise retransmit to a dead operator for 15 minutes
+_LONGEST_PAUSE_SECONDS = 2.0
+_REPORT_SPACING_SECONDS = 0.05  # keeps a burst of changes under the operator's rate limit
+
+
+class Link:
+    def __init__(
+        self, config: AgentConfig, report: Callable[[], Report], on_plan: Callable[[Plan], None]
+    ) -> None:
+        self._config, self._report, self._on_plan = config, report, on_plan
+        self._changed = asyncio.Event()
+        self._pause = 0.1
+        self._trouble = ""
+        self._tls = None
+        if config.certificate:
+            self._tls = ssl.create_default_context(cadata=config.certificate)
+
+    def notify(self) -> None:
+        """Report now, rather than with the next heartbeat."""
+        self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._converse()
+            except (OSError, ValueError, asyncio.TimeoutError) as error:
+                trouble = str(error) or type(error).__name__
+                if trouble != self._trouble:
+                    address = f"{self._config.host}:{self._config.port}"
+                    log.warning("no contact with the operator at %s: %s", address, trouble)
+                self._trouble = trouble
+            await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+
+    async def _converse(self) -> None:
+        config = self._config
+        opening = asyncio.open_connection(
+            config.host, config.port, ssl=self._tls, limit=protocol.MAX_PLAN_BYTES
+        )
+        reader, writer = await asyncio.wait_for(opening, _CONNECT_SECONDS)
+        reporting = None
+        try:
+            tcp = writer.get_extra_info("socket")
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+            # The kubelet rotates the token, so it is read anew for each connection.
+            writer.write(protocol.encode(Hello(Path(config.token_file).read_text().strip())))
+            reporting = asyncio.create_task(self._keep_reporting(writer))
+            while line := await reader.readline():
+                self._on_plan(protocol.decode(line, Plan))
+                if self._trouble:
+                    log.info("in contact with the operator")
+                self._pause, self._trouble = 0.1, ""
+            raise ProtocolError("it closed the connection")
+        finally:
+            if reporting:
+                reporting.cancel()
+            writer.transport.abort()
+
+    async def _keep_reporting(self, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError):  # the reader meets the same error
+            while True:
+                self._changed.clear()
+                writer.write(protocol.encode(self._report()))
+                await writer.drain()
+                await asyncio.sleep(_REPORT_SPACING_SECONDS)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), protocol.HEARTBEAT_SECONDS)

@@ -1,0 +1,68 @@
+"""What launchers and workers say to the agent, over a Unix socket inside the pod.
+
+All three come from one copy of the package, so these messages need no compatibility. Each carries
+its Plan's number, since it may arrive after that Plan's workers were stopped.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import dataclass
+
+from trimtab.protocol import Plan
+
+SOCKET_VARIABLE = "TRIMTAB_SOCKET"
+PLAN_VARIABLE = "TRIMTAB_PLAN"
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A launcher can start workers."""
+
+    nested: bool
+
+
+@dataclass(frozen=True)
+class Start:
+    """The one message that the agent sends, to a launcher."""
+
+    plan: Plan
+    node_rank: int
+
+
+@dataclass(frozen=True)
+class Spawned:
+    plan: int
+    pids: tuple[int, ...]
+    ranks: tuple[int, ...]  # empty for a wrapper
+
+
+@dataclass(frozen=True)
+class Exited:
+    plan: int
+    pid: int
+    code: int  # negative for a signal
+    stderr: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A worker's script ended with an exception. Its process may take a while longer to exit."""
+
+    plan: int
+    rank: int
+    summary: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Activity:
+    plan: int
+    collective: bool  # else it is output
+
+
+def connect() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(os.environ[SOCKET_VARIABLE])
+    return connection

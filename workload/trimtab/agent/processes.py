@@ -1,0 +1,98 @@
+"""The process tree below this one, read from Linux's /proc."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    parent: int
+    name: str
+    stopped: bool  # by a signal; a debugger's stop does not count
+    dead: bool
+
+    def environment(self) -> dict[str, str]:
+        try:
+            entries = Path(f"/proc/{self.pid}/environ").read_text(errors="replace").split("\0")
+        except OSError:
+            return {}
+        return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant in our tree, as if we were PID 1."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent(signal_number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number, 0, 0, 0)
+
+
+def set_name(name: str) -> None:
+    """Forks share their parent's command line, so this is what tells them apart in `top`."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def descendants() -> list[Process]:
+    """The living ones."""
+    children = defaultdict(list)
+    for process in _all_processes():
+        children[process.parent].append(process)
+    found = list(children[os.getpid()])
+    for process in found:  # grows as it goes
+        found += children[process.pid]
+    return [process for process in found if not process.dead]
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Collect the children that have exited: their PIDs and exit codes."""
+    with contextlib.suppress(ChildProcessError):
+        while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+            yield exited[0], os.waitstatus_to_exitcode(exited[1])
+
+
+def send_signal(pid: int, number: int) -> None:
+    """A negative `pid` names a process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+async def kill_descendants(timeout: float, spare: Collection[int] = ()) -> bool:
+    """Kill until none is left, which also catches those forked meanwhile. False if some survive."""
+    deadline, pause = time.monotonic() + timeout, 0.005
+    while alive := [each for each in descendants() if each.stopped or each.pid not in spare]:
+        if time.monotonic() > deadline:
+            return False
+        for process in alive:
+            send_signal(process.pid, signal.SIGKILL)
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, 0.2)
+    return True
+
+
+def _all_processes() -> Iterator[Process]:
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                head, _, tail = file.read(4096).rpartition(b") ")
+        except OSError:
+            continue
+        if fields := tail.split():
+            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+            name = head.partition(b"(")[2].decode(errors="replace")
+            # A zombie that still has other threads may be holding a GPU.
+            dead = state in (b"Z", b"X") and threads <= 1
+            yield Process(int(pid), parent, name, stopped=state == b"T", dead=dead)

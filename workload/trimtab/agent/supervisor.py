@@ -1,0 +1,136 @@
+"""The agent: hold the newest Plan, make the pod's processes match it, and report.
+
+It is the first process of the training container, and never imports torch.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Sequence
+
+from trimtab import protocol
+from trimtab.agent import command, environment, ports, processes, progress
+from trimtab.agent.command import CommandError, Program
+from trimtab.agent.crew import Crew, LauncherError
+from trimtab.agent.link import Link
+from trimtab.agent.messages import SOCKET_VARIABLE, Start
+from trimtab.protocol import AgentConfig, Plan, Report, State
+
+log = logging.getLogger(__name__)
+
+_INSPECT_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(self, config: AgentConfig, pod: str, address: str, program: Program) -> None:
+        self._config, self._pod, self._address = config, pod, address
+        self._wake = asyncio.Event()
+        self._link = Link(config, self._report, self._receive)
+        self._crew = Crew(program, self._changed)
+        self._port = ports.reserve(address)
+        self._newest = self._applied = Plan(0)
+        self._terminated = self._stuck = False
+        self._saved_in: int | None = None
+        self._checkpoint_before: asyncio.Task[int | None] | None = None
+        self._inspected = 0.0
+
+    async def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._terminate)
+        await self._crew.open(os.environ[SOCKET_VARIABLE])
+        link = asyncio.create_task(self._link.run())
+        try:
+            while not self._terminated and self._applied.exit_code is None:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), _INSPECT_SECONDS)
+                self._wake.clear()
+                if self._newest is not self._applied and not self._terminated:
+                    await self._apply(self._newest)
+                self._inspect()
+            if self._applied.exit_code is not None:
+                return self._applied.exit_code
+            await self._stop(graceful=True)
+            return 128 + signal.SIGTERM
+        finally:
+            link.cancel()
+            await self._crew.close()
+
+    def _receive(self, plan: Plan) -> None:
+        if plan.number > self._newest.number:
+            self._newest = plan
+            self._wake.set()
+
+    def _terminate(self) -> None:
+        self._terminated = True
+        self._changed()
+
+    def _changed(self) -> None:
+        self._wake.set()
+        self._link.notify()
+
+    async def _apply(self, plan: Plan) -> None:
+        await self._stop(plan.graceful)
+        if self._pod in plan.pods and not (self._stuck or self._terminated):
+            node_rank = plan.pods.index(self._pod)
+            log.info("plan %d: training as node %d of %d", plan.number, node_rank, len(plan.pods))
+            self._crew.start(Start(plan, node_rank))
+            # Two pods watch the folder: enough to lose one, and no load on the storage.
+            if node_rank in (0, len(plan.pods) - 1) and (folder := self._config.checkpoint_path):
+                self._checkpoint_before = asyncio.create_task(progress.newest_checkpoint(folder))
+        self._applied = plan
+        self._link.notify()
+
+    async def _stop(self, graceful: bool) -> None:
+        if not self._crew.attempt:
+            return
+        log.info("stopping the workers%s", " with SIGTERM" if graceful else "")
+        self._stuck = not await self._crew.stop(self._config.grace_seconds if graceful else 0)
+        used, self._port = self._port, ports.reserve(self._address)
+        used.close()
+        if self._checkpoint_before and (folder := self._config.checkpoint_path):
+            before, after = await self._checkpoint_before, await progress.newest_checkpoint(folder)
+            if before is not None and after is not None and after > before:
+                self._saved_in = self._applied.number
+            self._checkpoint_before = None
+
+    def _inspect(self) -> None:
+        if time.monotonic() - self._inspected < _INSPECT_SECONDS / 2:
+            return
+        self._inspected = time.monotonic()
+        if self._crew.attempt:
+            self._crew.attempt.inspect(processes.descendants())
+        elif self._applied.exit_code is None:
+            self._crew.keep_launcher()
+
+    def _report(self) -> Report:
+        plan = self._newest.number
+        if self._stuck:
+            return Report(plan, State.STUCK)
+        # After a SIGTERM, a script that saves and exits with 0 has not finished.
+        if self._terminated or self._newest is not self._applied:
+            return Report(plan, State.STOPPING)
+        if self._crew.attempt:
+            return self._crew.attempt.report()
+        state = State.IDLE if self._crew.ready else State.STARTING
+        return Report(plan, state, self._port.getsockname()[1], saved_in=self._saved_in)
+
+
+def main(arguments: Sequence[str]) -> int:
+    logging.basicConfig(level=logging.INFO, format="[trimtab] %(message)s")
+    config = environment.read_config()
+    pod, address = os.environ[protocol.POD_VARIABLE], os.environ[protocol.ADDRESS_VARIABLE]
+    processes.die_with_parent(signal.SIGTERM)  # in a local run; a container's first has none
+    try:
+        with tempfile.TemporaryDirectory(prefix="trimtab-", dir=config.scratch) as scratch:
+            os.environ[SOCKET_VARIABLE] = os.path.join(scratch, "agent")
+            program = command.parse(arguments, config)
+            return asyncio.run(Supervisor(config, pod, address, program).run())
+    except (CommandError, LauncherError) as error:
+        log.error("%s", error)
+        return protocol.EXIT_BAD_COMMAND if isinstance(error, CommandError) else 1

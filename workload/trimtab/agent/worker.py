@@ -1,0 +1,116 @@
+"""Run the user's script as `python` would, in a fork of the template or in a fresh process.
+
+On the side, tell the agent what only this process can know: that collectives are being issued, and
+the exception that ended the script.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Sequence
+from typing import NoReturn
+
+from trimtab.agent import messages
+from trimtab.protocol import MAX_FAILURE_CHARS, encode
+
+_PULSE_SECONDS = 0.5
+
+
+def main(arguments: Sequence[str]) -> NoReturn:
+    """`arguments` is a script, `-m NAME` or `-c CODE`, and then its own arguments."""
+    pid, rank = os.getpid(), int(os.environ["RANK"])
+    plan = int(os.environ[messages.PLAN_VARIABLE])
+    _start_pulse(plan)
+    try:
+        _run_as_main(arguments)
+    except Exception as error:
+        error.with_traceback(_without_own_frames(error.__traceback__))
+        if os.getpid() == pid:  # and not a fork that the script made
+            summary = "".join(traceback.format_exception_only(error))
+            text = "".join(traceback.format_exception(error))
+            raised = messages.Raised(
+                plan, rank, summary[:MAX_FAILURE_CHARS], text[-MAX_FAILURE_CHARS:]
+            )
+            with contextlib.suppress(OSError), messages.connect() as agent:
+                agent.sendall(encode(raised))
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+    sys.exit(0)
+
+
+def search_folder(arguments: Sequence[str]) -> str | None:
+    """What Python puts first in `sys.path` for this program."""
+    if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
+        return None
+    if arguments[0] in ("-c", "-m"):
+        return os.getcwd() if arguments[0] == "-m" else ""
+    return os.path.dirname(os.path.realpath(arguments[0]))
+
+
+def _run_as_main(arguments: Sequence[str]) -> None:
+    # The module stays `__main__` after its last line, for threads and exit handlers that pickle.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # the alias that importing multiprocessing made
+        sys.modules["__mp_main__"] = module
+    scope = vars(module)
+    scope["__builtins__"] = builtins
+    if (folder := search_folder(arguments)) is not None:
+        sys.path.insert(0, folder)
+    first = arguments[0]
+    sys.argv = [first, *arguments[2 if first in ("-c", "-m") else 1 :]]
+    if first == "-m":
+        runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]  # as CPython does
+    elif first == "-c":
+        exec(compile(arguments[1], "<string>", "exec", dont_inherit=True), scope)
+    elif first.endswith(".pyc") or pkgutil.get_importer(first):  # a folder or a zip file
+        runpy.run_path(first, run_name="__main__")
+    else:
+        path = os.path.abspath(first)
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        scope.update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), scope)
+
+
+def _without_own_frames(trace: types.TracebackType | None) -> types.TracebackType | None:
+    while trace and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    return trace
+
+
+def _start_pulse(plan: int) -> None:
+    done = threading.Event()
+
+    def pulse() -> None:
+        count = 0
+        with contextlib.suppress(OSError), messages.connect() as agent:
+            while not done.wait(_PULSE_SECONDS):
+                count, before = _count_collectives(), count
+                if count != before:
+                    agent.sendall(encode(messages.Activity(plan, collective=True)))
+
+    def stop() -> None:  # a daemon thread that is inside torch when Python ends aborts the process
+        done.set()
+        thread.join(timeout=2)
+
+    thread = threading.Thread(target=pulse, name="trimtab-pulse", daemon=True)
+    thread.start()
+    atexit.register(stop)
+
+
+def _count_collectives() -> int:
+    """torch has no public counter. Without this private one, output alone shows activity."""
+    try:
+        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (KeyError, AttributeError, RuntimeError):
+        return 0
