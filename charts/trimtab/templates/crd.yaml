@@ -849,6 +849,10 @@ spec:
                               type: object
                             name:
                               type: string
+                              x-kubernetes-validations:
+                              - message: the names trimtab and trimtab-* are reserved for what Trimtab
+                                  adds
+                                rule: self != 'trimtab' && !self.startsWith('trimtab-')
                             ports:
                               items:
                                 properties:

@@ -64,7 +64,7 @@ RULES = [
             f"self != '{RESERVED_NAME}' && !self.startsWith('{RESERVED_NAME}-')",
             lambda name: name.partition("-")[0] != RESERVED_NAME,
         )
-        for field in ("volumes", "initContainers")
+        for field in ("volumes", "initContainers", "containers")
     ),
 ]
 

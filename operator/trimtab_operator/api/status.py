@@ -57,6 +57,10 @@ class Decision(Model):
     recovery_seconds: float | None = None
     """The effect: how long it then took until all workers were started again."""
 
+    @property
+    def headline(self) -> str:
+        return f"{self.action} (recommended only)" if self.recommended else self.action
+
 
 class PlanRecord(Model):
     """The newest Plan. It is stored here before any agent hears of it."""
@@ -143,3 +147,7 @@ class Status(Model):
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)
+
+    def decisions_since(self, earlier: "Status") -> list[Decision]:
+        known = {(each.time, each.action, each.message) for each in earlier.decisions}
+        return [d for d in self.decisions if (d.time, d.action, d.message) not in known]

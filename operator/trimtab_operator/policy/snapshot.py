@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from trimtab.protocol import Report
+from trimtab.protocol import HEARTBEAT_SECONDS, Report
 from trimtab_operator.api.job import TrainingJob
 
 
@@ -20,15 +20,17 @@ class Blame(Enum):
     """Whose fault it is that a pod ended."""
 
     INFRASTRUCTURE = auto()  # evicted, preempted or deleted
-    NODE = auto()  # its node would not run it
+    NODE = auto()  # its node would not run it, or fell silent
+    HARDWARE = auto()  # telemetry shows a fault on its node
     SPEC = auto()  # no pod made from this spec can work
     UNKNOWN = auto()
 
 
 @dataclass(frozen=True)
 class Ending:
-    problem: Problem
+    problem: Problem  # its message continues "pod NAME ..."
     blame: Blame
+    detail: str = ""  # the end of the container's log
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ class PodView:
     created: float
     revision: str  # `Spec.revision` when it was made
     node: str | None = None
+    scheduled: float | None = None  # when it got its node
     address: str | None = None
     running_since: float | None = None  # when the training container started
-    waiting: Problem | None = None  # what keeps the training container from starting
+    waiting: Problem | None = None  # what keeps it from starting; continues "pod NAME ..."
     ending: Ending | None = None  # set once the pod is of no more use
     exited: bool = False  # the training container has ended
     finished: bool = False  # so have all the others: the pod holds no resources
@@ -52,6 +55,11 @@ class AgentView:
     report: Report | None  # None until this operator has heard from it
     connected: bool
     silent_seconds: float  # without the time that the operator itself lost
+
+    @property
+    def heard(self) -> bool:
+        """Whether its report is current."""
+        return bool(self.report) and self.connected and self.silent_seconds < 4 * HEARTBEAT_SECONDS
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,66 @@
+"""Decide what to do about one job, from a snapshot and the time alone.
+
+Whatever must be remembered is in the status that this returns, and whatever it asks for is asked
+again until a snapshot shows it done. So a pass can be lost or repeated at any point.
+"""
+
+from trimtab.protocol import Plan
+from trimtab_operator.api.status import Phase, Status
+from trimtab_operator.policy import lifecycle, recovery, roster, starting
+from trimtab_operator.policy.actions import DeleteJob, Outcome
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.snapshot import Snapshot
+
+_EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1}
+
+
+def decide(snapshot: Snapshot, now: float) -> Outcome:
+    if snapshot.job.metadata.deletion_timestamp:  # its pods go with it, by their owner references
+        return Outcome(snapshot.job.status)
+    draft = Draft(snapshot, now)
+    if not draft.status.phase.finished:
+        _advance(draft)
+        if telemetry := snapshot.telemetry:
+            draft.set_condition("TelemetryAvailable", telemetry.reason == "Available", telemetry)
+    for condition in draft.status.conditions:
+        condition.observed_generation = draft.status.observed_generation
+    if lifecycle.expired(draft):
+        return Outcome(draft.status, (DeleteJob(),))
+    return Outcome(draft.status, tuple(roster.actions(draft)))
+
+
+def current_plan(status: Status) -> Plan:
+    """The stored Plan, as agents receive it."""
+    return Plan(
+        number=status.plan.number,
+        pods=tuple(status.pods[: status.plan.size]),
+        store_host=status.plan.store_host,
+        store_port=status.plan.store_port,
+        restarts=status.restarts,
+        graceful=status.plan.graceful,
+        exit_code=_EXIT_CODES.get(status.phase),
+    )
+
+
+def _advance(draft: Draft) -> None:
+    if lifecycle.succeed(draft) or lifecycle.suspend(draft):
+        return
+    lifecycle.begin(draft)
+    if lifecycle.pass_deadline(draft) or lifecycle.requeued(draft):
+        return
+    for step in (_watch_training, recovery.watch_standby, _staff):
+        if not draft.status.phase.finished:
+            step(draft)
+
+
+def _watch_training(draft: Draft) -> None:
+    if draft.training:
+        starting.confirm_start(draft)
+        recovery.watch_members(draft)
+
+
+def _staff(draft: Draft) -> None:
+    roster.forgive_nodes(draft)
+    roster.resize(draft)
+    if not draft.training:
+        starting.try_to_start(draft)

@@ -1,0 +1,115 @@
+"""One pass's working copy of a job's status, with the edits that all policies share."""
+
+from typing import Literal
+
+from trimtab.protocol import Report
+from trimtab_operator.api.base import moment
+from trimtab_operator.api.status import (
+    MAX_DECISIONS,
+    AvoidedNode,
+    Condition,
+    Decision,
+    Phase,
+    PlanRecord,
+)
+from trimtab_operator.policy.snapshot import NodeView, Problem, Snapshot
+
+_MESSAGE_CHARS = 1000
+_MAX_AVOIDED_NODES = 64
+
+
+class Draft:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot, self.now = snapshot, now
+        self.spec = snapshot.job.spec
+        self.status = snapshot.job.status.model_copy(deep=True)
+        self.status.observed_generation = snapshot.job.metadata.generation
+
+    @property
+    def training(self) -> bool:
+        return self.status.plan.size > 0
+
+    @property
+    def members(self) -> list[str]:
+        """The pods that the current Plan tells to train."""
+        return self.status.pods[: self.status.plan.size]
+
+    @property
+    def plan_age(self) -> float:
+        made = self.status.plan.time or self.status.start_time
+        return self.now - made.timestamp() if made else 0.0
+
+    def report(self, pod: str) -> Report | None:
+        """The pod's latest report, if it is about the current Plan."""
+        report = agent.report if (agent := self.snapshot.agents.get(pod)) else None
+        return report if report and report.plan == self.status.plan.number else None
+
+    def node_name(self, pod: str) -> str | None:
+        return view.node if (view := self.snapshot.pods.get(pod)) else None
+
+    def node(self, pod: str) -> NodeView:
+        return self.snapshot.nodes.get(self.node_name(pod) or "", NodeView())
+
+    def describe(self, pod: str) -> str:
+        return f"pod {pod} on {node}" if (node := self.node_name(pod)) else f"pod {pod}"
+
+    def new_plan(
+        self, size: int = 0, host: str = "", port: int = 0, graceful: bool = False
+    ) -> None:
+        self.status.plan = PlanRecord(
+            number=self.status.plan.number + 1,
+            size=size,
+            store_host=host,
+            store_port=port,
+            graceful=graceful,
+            time=moment(self.now),
+        )
+
+    def finish(self, phase: Phase, why: Problem, graceful: bool = False) -> None:
+        self.new_plan(graceful=graceful)
+        self.status.phase, self.status.completion_time = phase, moment(self.now)
+        self.set_condition(phase.value, True, why)
+        for kind in ("Running", "PodsReady"):
+            self.set_condition(kind, False, why)
+        self.record("Finish" if phase is Phase.SUCCEEDED else "Fail", why)
+
+    def set_condition(self, kind: str, holds: bool, why: Problem) -> None:
+        value: Literal["True", "False"] = "True" if holds else "False"
+        old = self.status.condition(kind)
+        new = Condition(
+            type=kind,
+            status=value,
+            reason=why.reason,
+            message=why.message[:_MESSAGE_CHARS],
+            last_transition_time=(
+                old.last_transition_time if old and old.status == value else moment(self.now)
+            ),
+            observed_generation=self.status.observed_generation,
+        )
+        others = (each for each in self.status.conditions if each.type != kind)
+        self.status.conditions = sorted([*others, new], key=lambda each: each.type)
+
+    def record(self, action: str, why: Problem, recommended: bool = False) -> None:
+        message = why.message[:_MESSAGE_CHARS]
+        decisions = self.status.decisions
+        if recommended and any(each.recommended and each.message == message for each in decisions):
+            return  # nothing was done about it, so it is found again on every pass
+        decisions.append(
+            Decision(
+                time=moment(self.now),
+                action=action,
+                reason=why.reason,
+                message=message,
+                recommended=recommended,
+            )
+        )
+        del decisions[:-MAX_DECISIONS]
+
+    def avoid(self, node: str | None, seconds: float, required: bool) -> None:
+        if node:
+            others = [each for each in self.status.avoided_nodes if each.name != node]
+            avoided = AvoidedNode(name=node, until=moment(self.now + seconds), required=required)
+            self.status.avoided_nodes = [*others, avoided][-_MAX_AVOIDED_NODES:]
+
+    def avoided(self, required: bool) -> tuple[str, ...]:
+        return tuple(each.name for each in self.status.avoided_nodes if each.required is required)

@@ -1,0 +1,70 @@
+"""The transitions that the user and the clock cause: success, suspension, deadline and expiry."""
+
+from trimtab.protocol import State
+from trimtab_operator.api.base import moment
+from trimtab_operator.api.status import Phase
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.snapshot import Problem
+
+_SUSPENDED = Problem("Suspended", "spec.suspend is true")
+
+
+def succeed(draft: Draft) -> bool:
+    reports = map(draft.report, draft.members)
+    if not draft.training or not all(r and r.state is State.SUCCEEDED for r in reports):
+        return False
+    draft.finish(Phase.SUCCEEDED, Problem("Completed", "every worker exited with code 0"))
+    return True
+
+
+def suspend(draft: Draft) -> bool:
+    if not draft.spec.suspend:
+        return False
+    status = draft.status
+    if status.phase is not Phase.SUSPENDED:
+        if draft.training:
+            draft.new_plan(graceful=True)
+        status.phase, status.pods, status.retries = Phase.SUSPENDED, [], 0
+        status.start_time = status.not_before = None
+        draft.record("Suspend", _SUSPENDED)
+    for kind in ("Running", "PodsReady"):
+        draft.set_condition(kind, False, _SUSPENDED)
+    if draft.snapshot.pods:
+        draft.set_condition("Suspended", False, Problem("Stopping", "the pods are shutting down"))
+    else:
+        draft.set_condition("Suspended", True, _SUSPENDED)
+    return True
+
+
+def begin(draft: Draft) -> None:
+    """Start the clock of a job that is new, or was resumed."""
+    status = draft.status
+    if status.start_time:
+        return
+    if status.phase is Phase.SUSPENDED:
+        resumed = Problem("Resumed", "spec.suspend is false")
+        draft.set_condition("Suspended", False, resumed)
+        draft.record("Resume", resumed)
+    status.phase, status.start_time = Phase.PENDING, moment(draft.now)
+    draft.set_condition("Running", False, Problem("Pending", "see the condition PodsReady"))
+
+
+def pass_deadline(draft: Draft) -> bool:
+    limit, started = draft.spec.active_deadline_seconds, draft.status.start_time
+    if limit is None or started is None or draft.now < started.timestamp() + limit:
+        return False
+    why = Problem("DeadlineExceeded", f"the job was active for more than {limit}s")
+    draft.finish(Phase.FAILED, why, graceful=True)
+    return True
+
+
+def requeued(draft: Draft) -> bool:
+    status = draft.status
+    if status.not_before and draft.now >= status.not_before.timestamp():
+        status.not_before = None
+    return status.not_before is not None
+
+
+def expired(draft: Draft) -> bool:
+    ttl, completed = draft.spec.ttl_seconds_after_finished, draft.status.completion_time
+    return ttl is not None and completed is not None and draft.now >= completed.timestamp() + ttl

@@ -1,0 +1,78 @@
+"""Disconnected is not dead: when silence may be taken for the loss of a pod."""
+
+from functools import cached_property
+
+from trimtab.protocol import HEARTBEAT_SECONDS, State
+from trimtab_operator.policy.draft import Draft
+
+SILENCE_SECONDS = 10.0
+# An agent that this operator has never heard has yet to start, or to find the new operator.
+FIRST_CONTACT_SECONDS = 30.0
+_STALL_SECONDS = SILENCE_SECONDS - 2 * HEARTBEAT_SECONDS  # a report is up to a heartbeat old
+_LAST_TO_FINISH_SECONDS = 300.0
+
+
+class Liveness:
+    """Valid for one Plan. The job-wide answers are computed once, however many pods are silent."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+
+    def heard(self, pod: str) -> bool:
+        agent = self._draft.snapshot.agents.get(pod)
+        return bool(agent and agent.heard)
+
+    def silent(self, pod: str) -> bool:
+        """Whether its agent should be running, and has said nothing for too long."""
+        snapshot = self._draft.snapshot
+        view, agent = snapshot.pods.get(pod), snapshot.agents.get(pod)
+        if agent and agent.report:
+            return agent.silent_seconds >= SILENCE_SECONDS
+        if not (agent and view and view.running_since is not None):
+            return False
+        running_seconds = self._draft.now - view.running_since
+        return min(agent.silent_seconds, running_seconds) >= FIRST_CONTACT_SECONDS
+
+    def lost(self, pod: str) -> bool:
+        """Silence needs a second witness, or a fault on the operator's side would end the job."""
+        snapshot, node_down = self._draft.snapshot, self._draft.node(pod).down
+        if not self.silent(pod):
+            return node_down and snapshot.pods[pod].running_since is None and not self.heard(pod)
+        if pod not in self._draft.members:
+            return node_down or self._anyone_heard
+        if self._peers_stalled is not None:
+            return self._peers_stalled
+        # No peer is at work. If they have all finished, this pod may be writing the final model.
+        overdue = snapshot.agents[pod].silent_seconds >= _LAST_TO_FINISH_SECONDS
+        return node_down or (overdue and any(map(self.heard, self._draft.members)))
+
+    def workers_gone(self) -> bool:
+        """Whether no worker of an earlier Plan is left, as far as can be known.
+
+        One that is left could finish a checkpoint while its successors choose which to load.
+        """
+        snapshot = self._draft.snapshot
+        return not any(map(self._may_have_workers, snapshot.pods.keys() | snapshot.agents.keys()))
+
+    def _may_have_workers(self, pod: str) -> bool:
+        view, made = self._draft.snapshot.pods.get(pod), self._draft.status.plan.time
+        if self.heard(pod):
+            report = self._draft.report(pod)
+            return not report or report.state not in (State.IDLE, State.STARTING, State.STUCK)
+        if not view or not made or view.created > made.timestamp():
+            return False
+        return view.running_since is not None and not view.exited and not self.silent(pod)
+
+    @cached_property
+    def _anyone_heard(self) -> bool:
+        return any(map(self.heard, self._draft.snapshot.agents))
+
+    @cached_property
+    def _peers_stalled(self) -> bool | None:
+        reports = [self._draft.report(pod) for pod in self._draft.members if self.heard(pod)]
+        verdicts = [
+            report.state is State.FAILED or report.stalled_seconds >= _STALL_SECONDS
+            for report in reports
+            if report and report.state is not State.SUCCEEDED
+        ]
+        return all(verdicts) if verdicts else None

@@ -1,0 +1,72 @@
+"""Which pods a job should have.
+
+A name enters `status.pods` before its pod is created, and leaves before its pod is deleted. So the
+actions follow from the stored status alone, and an operator that dies halfway makes no duplicate.
+"""
+
+from collections.abc import Collection, Iterator
+
+from trimtab_operator.policy import names
+from trimtab_operator.policy.actions import Action, CreatePod, DeletePod
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.snapshot import PodView
+
+# How long after the grace period a kubelet gets to confirm a deletion. On a dead node none will.
+_CONFIRM_SECONDS = 5.0
+# How long after the grace period a finished job's sidecars may hold its GPUs.
+_LINGER_SECONDS = 10.0
+
+
+def replace(draft: Draft, pods: Collection[str]) -> None:
+    """Each replacement has a new name, and takes the place, and so the ranks, of the old pod."""
+    draft.status.pods = [_new_name(draft) if pod in pods else pod for pod in draft.status.pods]
+
+
+def resize(draft: Draft) -> None:
+    pods, wanted = draft.status.pods, draft.spec.nodes + draft.spec.spares
+    del pods[wanted:]
+    pods += [_new_name(draft) for _ in range(wanted - len(pods))]
+
+
+def forgive_nodes(draft: Draft) -> None:
+    status = draft.status
+    status.avoided_nodes = [a for a in status.avoided_nodes if a.until.timestamp() > draft.now]
+    shunned = set(draft.avoided(required=True))
+    # A pod's affinity cannot change, so one that still waits under outdated terms is made anew.
+    outdated = {
+        pod.name
+        for pod in draft.snapshot.pods.values()
+        if (pod.node is None and pod.shuns - shunned)
+        or (pod.node in shunned and pod.running_since is None and not pod.ending)
+    }
+    replace(draft, outdated.difference(draft.members))
+
+
+def actions(draft: Draft) -> Iterator[Action]:
+    wanted = set(draft.status.pods)
+    for pod in draft.snapshot.pods.values():
+        if pod.delete_by is not None:
+            if draft.now >= pod.delete_by + _CONFIRM_SECONDS:
+                yield DeletePod(pod.name, force=True)
+        elif pod.name not in wanted or _outstays_job(draft, pod):
+            yield DeletePod(pod.name)
+    if not draft.status.phase.finished:
+        shun, dislike = draft.avoided(required=True), draft.avoided(required=False)
+        for name in draft.status.pods:
+            if name not in draft.snapshot.pods:
+                yield CreatePod(name, shun, dislike)
+
+
+def _outstays_job(draft: Draft, pod: PodView) -> bool:
+    """Pods that end by themselves are kept, for their logs."""
+    completed = draft.status.completion_time
+    if completed is None or pod.finished:
+        return False
+    patience = draft.spec.grace_seconds + _LINGER_SECONDS
+    never_ran = pod.running_since is None and not pod.exited
+    return never_ran or draft.now >= completed.timestamp() + patience
+
+
+def _new_name(draft: Draft) -> str:
+    draft.status.pods_named += 1
+    return names.pod_name(draft.snapshot.job.metadata, draft.status.pods_named - 1)
