@@ -180,7 +180,7 @@ def test_operator_has_these_rights_and_no_others(release):
         "authentication.k8s.io/tokenreviews": {"create"},
         "networking.k8s.io/networkpolicies": {"create"},
     }
-    leases = {"coordination.k8s.io/leases": {"get"}}
+    leases = {"coordination.k8s.io/leases": {"list"}}
     secret = {f"secrets/{release.name}-tls": {"get", "update"}}
     assert operator_rights(release, "kube-system") == everywhere
     assert operator_rights(release, "kube-node-lease") == everywhere | leases

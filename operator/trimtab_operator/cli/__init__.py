@@ -1,1 +1,13 @@
 """The `trimtab` command."""
+
+import sys
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 (the package installs on 3.10, for pods)
+        sys.exit("the trimtab command needs Python 3.11 or newer")
+    try:
+        from trimtab_operator.cli.app import run_app
+    except ModuleNotFoundError as error:
+        sys.exit(f"the trimtab command needs {error.name}: install Trimtab with its `cli` extra")
+    run_app()

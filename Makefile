@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The version that the tests and the published figures use.
+TORCH := torch==2.13.0
+
+.PHONY: setup demo test lint e2e bench generate
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Trimtab needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+demo: setup
+	$(BIN)/trimtab demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+e2e: setup
+	e2e/run.sh
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+generate: setup
+	$(BIN)/python hack/generate.py

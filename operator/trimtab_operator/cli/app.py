@@ -1,0 +1,28 @@
+"""The commands, and how their errors reach the user."""
+
+import logging
+import sys
+
+import typer
+
+from trimtab_operator.api.manifest import ManifestError
+from trimtab_operator.cli.run import run
+from trimtab_operator.cli.validate import validate
+from trimtab_operator.local.machine import LocalError
+
+app = typer.Typer(
+    help="Keep PyTorch training jobs running at full speed.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (run, validate):
+    app.command()(command)
+
+
+def run_app() -> None:
+    logging.basicConfig(format="[trimtab] %(message)s")
+    try:
+        app()
+    except (ManifestError, LocalError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

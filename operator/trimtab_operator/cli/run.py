@@ -1,0 +1,49 @@
+"""`trimtab run`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trimtab_operator.api.manifest import load_jobs
+from trimtab_operator.api.status import Phase, Status
+from trimtab_operator.local import machine
+
+EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1}
+EXIT_INTERRUPTED = 130
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="A manifest with one TrainingJob.")],
+    out: Annotated[Path, typer.Option(help="A folder for status.json and the pods' logs.")],
+) -> None:
+    """Run a TrainingJob as processes on this machine, one agent for each node."""
+    job, *others = load_jobs(file)
+    if others:
+        raise machine.LocalError(f"{file} has {1 + len(others)} TrainingJobs; a run takes one")
+    if job.spec.suspend:
+        raise machine.LocalError(f"{file}: spec.suspend is true, and nothing could resume it here")
+    for entry in job.spec.trainer.get("env") or []:
+        if "valueFrom" in entry:
+            _say(f"{entry['name']} has a valueFrom, so it is taken from your own environment")
+    status = machine.run(job, out, _Printer())
+    if status.phase is Phase.FAILED and status.last_failure and status.last_failure.traceback:
+        _say(f"the last failure:\n{status.last_failure.traceback.rstrip()}")
+    raise typer.Exit(EXIT_CODES.get(status.phase, EXIT_INTERRUPTED))
+
+
+class _Printer:
+    def on_output(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # as under `| head`; the log files have it all
+            print(line, end="", flush=True)
+
+    def on_status(self, before: Status, after: Status) -> None:
+        for decision in after.decisions_since(before):
+            _say(f"{decision.headline}: {decision.message}")
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        print(f"[trimtab] {message}", file=sys.stderr, flush=True)

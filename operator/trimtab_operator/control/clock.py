@@ -1,0 +1,20 @@
+"""A clock that stands still while the operator does, so that its own lag is nobody's silence."""
+
+import asyncio
+import time
+
+_TICK_SECONDS = 0.25
+
+
+class AwakeClock:
+    def __init__(self) -> None:
+        self._counted = 0.0
+        self._ticked = time.monotonic()
+
+    def now(self) -> float:
+        return self._counted + min(time.monotonic() - self._ticked, 2 * _TICK_SECONDS)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._counted, self._ticked = self.now(), time.monotonic()

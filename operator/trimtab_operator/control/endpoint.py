@@ -1,0 +1,156 @@
+"""Where agents connect. It keeps each one's latest report and hands it its job's Plan.
+
+Whoever connects is untrusted. It must first prove which pod it is, then speaks for that pod alone,
+and is cut off when it sends too much.
+"""
+
+import asyncio
+import logging
+import ssl
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+from trimtab import protocol
+from trimtab.protocol import Hello, Plan, ProtocolError, Report
+from trimtab_operator.control.clock import AwakeClock
+from trimtab_operator.policy.snapshot import AgentView
+
+log = logging.getLogger(__name__)
+
+MAX_REPORTS_PER_SECOND = 40
+MAX_REPORT_BURST = 200
+_HELLO_SECONDS = 10.0
+_IDLE_SECONDS = 120.0  # an agent that is alive connects again
+_MAX_UNREAD_BYTES = 2 * protocol.MAX_PLAN_BYTES
+
+
+@dataclass(frozen=True)
+class Identity:
+    job: str  # its UID
+    pod: str
+
+
+class CannotVerify(Exception):
+    """A token could not be checked, through no fault of its bearer."""
+
+
+@dataclass
+class _Agent:
+    heard: float
+    report: Report | None = None
+    writer: asyncio.StreamWriter | None = None
+
+
+class Endpoint:
+    def __init__(
+        self,
+        identify: Callable[[str], Awaitable[Identity | None]],
+        on_change: Callable[[str], None],
+        clock: AwakeClock,
+    ) -> None:
+        self._identify, self._on_change, self._clock = identify, on_change, clock
+        self._agents: defaultdict[str, dict[str, _Agent]] = defaultdict(dict)
+        self._plans: dict[str, bytes] = {}
+        self._receptive_since = clock.now()
+
+    async def listen(self, host: str | None, port: int, tls: ssl.SSLContext | None = None) -> int:
+        """Start to accept agents, and return the port."""
+        self._server = await asyncio.start_server(
+            self._serve,
+            host,
+            port,
+            ssl=tls,
+            ssl_handshake_timeout=_HELLO_SECONDS if tls else None,
+            limit=protocol.MAX_REPORT_BYTES,
+            backlog=4096,
+        )
+        return int(self._server.sockets[0].getsockname()[1])
+
+    def close(self) -> None:
+        self._server.close()
+        for job in list(self._agents):
+            self.forget(job)
+
+    def agents(self, job: str, pods: Iterable[str]) -> dict[str, AgentView]:
+        """The agents of these pods, and any that is still connected though its pod is gone."""
+        known, now = self._agents[job], self._clock.now()
+        views = {pod: AgentView(None, False, now - self._receptive_since) for pod in pods}
+        for pod, agent in list(known.items()):
+            if agent.writer:
+                views[pod] = AgentView(agent.report, True, now - agent.heard)
+            elif pod in views:
+                since = max(agent.heard, self._receptive_since)
+                views[pod] = AgentView(agent.report, False, now - since)
+            else:
+                del known[pod]
+        return views
+
+    def publish(self, job: str, plan: Plan) -> None:
+        line = protocol.encode(plan)
+        if self._plans.get(job) != line:
+            self._plans[job] = line
+            for agent in self._agents[job].values():
+                _send(agent.writer, line)
+
+    def forget(self, job: str) -> None:
+        self._plans.pop(job, None)
+        for agent in self._agents.pop(job, {}).values():
+            if agent.writer:
+                agent.writer.transport.abort()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("peername")
+        try:
+            async with asyncio.timeout(_HELLO_SECONDS):
+                line = await reader.readline()
+            if identity := await self._identify(protocol.decode(line, Hello).token):
+                await self._converse(identity, reader, writer)
+            else:
+                log.info("refused %s: its token names no pod of a TrainingJob", peer)
+        except CannotVerify as error:
+            log.warning("could not verify %s: %s", peer, error)
+            self._receptive_since = self._clock.now()
+        except ValueError as error:  # a bad message, or too long a line
+            log.warning("cut off %s: %s", peer, error)
+        except (OSError, asyncio.CancelledError):  # cancelled only as the operator exits
+            pass
+        finally:
+            writer.transport.abort()
+
+    async def _converse(
+        self, identity: Identity, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        agent = self._agents[identity.job].setdefault(identity.pod, _Agent(self._clock.now()))
+        if agent.writer:  # one connection for each pod, or the rate limit would mean nothing
+            agent.writer.transport.abort()
+        agent.writer = writer
+        if plan := self._plans.get(identity.job):
+            _send(writer, plan)
+        allowance, news = float(MAX_REPORT_BURST), True
+        try:
+            while True:
+                async with asyncio.timeout(_IDLE_SECONDS):
+                    line = await reader.readline()
+                if not line.endswith(b"\n") or agent.writer is not writer:
+                    return
+                now = self._clock.now()
+                earned = (now - agent.heard) * MAX_REPORTS_PER_SECOND
+                allowance = min(allowance + earned, MAX_REPORT_BURST) - 1
+                if allowance < 0:
+                    raise ProtocolError(f"over {MAX_REPORTS_PER_SECOND} reports a second")
+                previous, agent.report = agent.report, protocol.decode(line, Report)
+                agent.heard = now
+                if news or agent.report != previous:
+                    self._on_change(identity.job)
+                news = False
+        finally:
+            if agent.writer is writer:
+                agent.writer = None
+
+
+def _send(writer: asyncio.StreamWriter | None, line: bytes) -> None:
+    if writer and writer.transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
+        writer.transport.abort()
+    elif writer:
+        writer.write(line)

@@ -1,0 +1,66 @@
+"""How an agent is started, and what its exit means: the same in a pod and in a local process."""
+
+import os
+import re
+
+from trimtab import protocol
+from trimtab.protocol import AgentConfig
+from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.spec import Spec
+from trimtab_operator.policy import names
+from trimtab_operator.policy.snapshot import Blame, Ending, Problem
+
+_PYTHON = re.compile(r"python[0-9.]*t?")
+_GRACE_MARGIN_SECONDS = 1.0  # for the agent to flush the logs before the kubelet kills it
+
+
+def interpreter(spec: Spec) -> str:
+    """The Python on which the agent runs."""
+    first = spec.command[0]
+    return spec.python or (first if _PYTHON.fullmatch(os.path.basename(first)) else "python3")
+
+
+def agent_command(spec: Spec, package: str) -> list[str]:
+    return [interpreter(spec), f"{package}/agent/boot.py", "agent", *spec.command]
+
+
+def agent_config(
+    job: TrainingJob,
+    host: str,
+    port: int,
+    token_file: str,
+    scratch: str,
+    certificate: str | None = None,
+) -> str:
+    spec = job.spec
+    config = AgentConfig(
+        job=names.stem(job.metadata),
+        host=host,
+        port=port,
+        token_file=token_file,
+        certificate=certificate,
+        processes=spec.processes_per_node,
+        gpus=spec.gpus,
+        warm=spec.warm_restart,
+        grace_seconds=max(spec.grace_seconds - _GRACE_MARGIN_SECONDS, 0.0),
+        checkpoint_path=spec.checkpoint.path if spec.checkpoint else None,
+        scratch=scratch,
+    )
+    return protocol.encode(config).decode().strip()
+
+
+def python_not_found(python: str) -> Ending:
+    message = f"has no {python!r} to run; set spec.python to the image's Python (3.10 or newer)"
+    return Ending(Problem("PythonNotFound", message), Blame.SPEC)
+
+
+def agent_exited(code: int, log_tail: str) -> Ending:
+    detail = log_tail[-protocol.MAX_FAILURE_CHARS :]
+    last_line = detail.strip().rpartition("\n")[2].removeprefix("[trimtab] ")
+    reasons = {
+        protocol.EXIT_BAD_COMMAND: "InvalidCommand",
+        protocol.EXIT_PYTHON_TOO_OLD: "PythonTooOld",
+    }
+    if code in reasons:
+        return Ending(Problem(reasons[code], f"cannot start: {last_line}"), Blame.SPEC)
+    return Ending(Problem("PodFailed", f"ended with exit code {code}"), Blame.UNKNOWN, detail)

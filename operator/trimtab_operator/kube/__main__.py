@@ -1,0 +1,86 @@
+"""The operator's process: wire the parts together, and exit if any of them stops."""
+
+import argparse
+import asyncio
+import logging
+import sys
+from pathlib import Path
+
+import kopf
+import kubernetes
+from pydantic import ValidationError
+
+from trimtab_operator.control.loop import Controller
+from trimtab_operator.kube import certificate, handlers
+from trimtab_operator.kube.client import Api, ApiError
+from trimtab_operator.kube.cluster import Cluster
+from trimtab_operator.kube.fleet import Fleet
+from trimtab_operator.kube.leases import Leases
+from trimtab_operator.kube.manifests import Injection
+from trimtab_operator.kube.settings import Settings
+from trimtab_operator.kube.state import ClusterState
+
+log = logging.getLogger("trimtab_operator")
+
+_RELIST_SECONDS = 60.0
+_PROBES = "http://0.0.0.0:8080/healthz"
+
+
+async def serve(settings: Settings) -> None:
+    api, state = Api(connections=4), ClusterState()
+    await state.relist(api)  # a pod that is missing from the cache is taken for deleted
+    pem, key = await certificate.load(api, settings.namespace, settings.tls_secret, settings.host)
+    injection = Injection(
+        settings.image, settings.image_pull_policy, settings.host, settings.port, pem
+    )
+
+    def wake_all() -> None:
+        for job in state.jobs.values():
+            controller.wake(job["metadata"]["uid"])
+
+    async def keep_relisting() -> None:
+        while True:
+            wake_all()
+            await asyncio.sleep(_RELIST_SECONDS)
+            try:
+                await state.relist(api)
+            except ApiError as error:
+                log.warning("could not list the cluster's objects: %s", error)
+
+    leases = Leases(api)
+    fleet = Fleet(
+        api, state.nodes, settings.cordon, settings.prometheus, state.nodes_by_job, wake_all
+    )
+    controller = Controller(Cluster(state, fleet, leases, injection, settings.network_policy))
+    await controller.endpoint.listen(None, settings.port, certificate.server_context(pem, key))
+    watches = kopf.operator(
+        registry=handlers.registry(state, controller.wake),
+        settings=handlers.settings(),
+        clusterwide=True,
+        standalone=True,
+        liveness_endpoint=_PROBES,
+    )
+    loops = (keep_relisting(), fleet.run(), leases.run(controller.misses_an_agent), watches)
+    tasks = [asyncio.create_task(each) for each in loops]
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    await controller.close()
+    ended.pop().result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="The Trimtab operator.")
+    parser.add_argument("--config", type=Path, required=True)
+    path = parser.parse_args().config
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    for chatty in ("kopf.objects", "aiohttp.access"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    try:
+        settings = Settings.model_validate_json(path.read_bytes())
+        kubernetes.config.load_incluster_config()
+        asyncio.run(serve(settings))
+    except (OSError, ValidationError, ApiError, kubernetes.config.ConfigException) as error:
+        sys.exit(f"the operator cannot run: {error}")
+
+
+if __name__ == "__main__":
+    main()

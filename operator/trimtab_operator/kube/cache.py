@@ -1,0 +1,72 @@
+"""The objects of one kind, as last seen by a watch, a listing, or the answer to our own write.
+
+The three arrive in any order, and a watch can drop events. The newest version always wins.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from trimtab_operator.kube.client import Object
+
+_TOMBSTONE_SECONDS = 900.0
+
+
+def _name(raw: Object) -> Hashable:
+    return str(raw["metadata"]["name"])
+
+
+class Cache:
+    def __init__(self, key: Callable[[Object], Hashable] = _name) -> None:
+        self._key = key
+        self._objects: dict[str, Object] = {}
+        self._index: defaultdict[Hashable, dict[str, Object]] = defaultdict(dict)
+        self._deleted: dict[str, float] = {}
+
+    def get(self, uid: str) -> Object | None:
+        return self._objects.get(uid)
+
+    def values(self) -> Iterable[Object]:
+        return self._objects.values()
+
+    def find(self, key: Hashable) -> list[Object]:
+        """Oldest first, should a missed deletion have left two objects of one name."""
+        return sorted(self._index.get(key, {}).values(), key=_version)
+
+    def named(self, name: str) -> Object | None:
+        return next(reversed(self.find(name)), None)
+
+    def put(self, raw: Object) -> None:
+        uid = raw["metadata"]["uid"]
+        old = self._objects.get(uid)
+        if uid in self._deleted or (old and _version(old) >= _version(raw)):
+            return
+        self._unlink(uid)
+        metadata = {key: value for key, value in raw["metadata"].items() if key != "managedFields"}
+        self._objects[uid] = self._index[self._key(raw)][uid] = raw | {"metadata": metadata}
+
+    def remove(self, uid: str) -> None:
+        self._unlink(uid)
+        self._deleted[uid] = time.monotonic()
+
+    def replace(self, listing: Object) -> None:
+        """What a listing lacks is gone, unless it is newer than the listing."""
+        listed = {raw["metadata"]["uid"] for raw in listing["items"]}
+        for uid, raw in list(self._objects.items()):
+            if uid not in listed and _version(raw) <= _version(listing):
+                self.remove(uid)
+        for raw in listing["items"]:
+            self.put(raw)
+        horizon = time.monotonic() - _TOMBSTONE_SECONDS
+        self._deleted = {uid: when for uid, when in self._deleted.items() if when > horizon}
+
+    def _unlink(self, uid: str) -> None:
+        if old := self._objects.pop(uid, None):
+            key = self._key(old)
+            del self._index[key][uid]
+            if not self._index[key]:
+                del self._index[key]
+
+
+def _version(raw: Object) -> int:
+    return int(raw["metadata"]["resourceVersion"])

@@ -1,0 +1,173 @@
+"""The `Edge` of a Kubernetes cluster."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from trimtab_operator.api.base import API_VERSION, KIND, PLURAL
+from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.status import Status
+from trimtab_operator.control.endpoint import CannotVerify, Identity
+from trimtab_operator.kube import manifests, pod_status
+from trimtab_operator.kube.client import Api, ApiError, Object
+from trimtab_operator.kube.fleet import Fleet
+from trimtab_operator.kube.leases import Leases
+from trimtab_operator.kube.state import ClusterState
+from trimtab_operator.policy.actions import Action, CreatePod, DeleteJob, DeletePod
+from trimtab_operator.policy.snapshot import NodeView, Problem, Snapshot
+
+log = logging.getLogger(__name__)
+
+_REFUSAL_SECONDS = 5.0  # before a pod that was refused is offered again
+_WRITES_PER_JOB = 16
+_GOOD_NEWS = {"Start", "Finish", "Suspend", "Resume"}
+
+
+@dataclass
+class _Notes:
+    """What is worth knowing of a job between passes, and safe to forget."""
+
+    writes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_WRITES_PER_JOB))
+    guarding: asyncio.Lock = field(default_factory=asyncio.Lock)
+    guarded: str | None = None  # the revision that has its NetworkPolicy
+    refusals: dict[str, tuple[float, Problem]] = field(default_factory=dict)
+
+
+class Cluster:
+    def __init__(
+        self,
+        state: ClusterState,
+        fleet: Fleet,
+        leases: Leases,
+        injection: manifests.Injection,
+        network_policy: bool,
+    ) -> None:
+        self._state, self._fleet, self._leases = state, fleet, leases
+        self._injection, self._network_policy = injection, network_policy
+        # Neither a large job's pods nor a crowd of strangers' tokens may delay a Plan.
+        self._statuses, self._objects, self._tokens = Api(8), Api(48), Api(8)
+        self._notes: defaultdict[str, _Notes] = defaultdict(_Notes)
+        self._announcements: set[asyncio.Task[None]] = set()
+
+    def observe(self, job: str) -> Snapshot | None:
+        if not (parsed := self._state.job(job)):
+            self._notes.pop(job, None)
+            return None
+        pods = {name: pod_status.view(pod) for name, pod in self._state.pods_of(job).items()}
+        nodes = {pod.node: self._node(pod.node) for pod in pods.values() if pod.node}
+        notes = self._notes[job]
+        missing = (name for name in parsed.status.pods if name not in pods)
+        notes.refusals = {name: notes.refusals[name] for name in missing if name in notes.refusals}
+        refusal = next((problem for _, problem in notes.refusals.values()), None)
+        return Snapshot(parsed, pods, nodes=nodes, refusal=refusal, telemetry=self._fleet.telemetry)
+
+    async def record(self, job: TrainingJob, status: Status) -> None:
+        about = {"apiVersion": API_VERSION, "kind": KIND, "metadata": job.metadata.to_wire()}
+        body = about | {"status": status.to_wire()}
+        self._state.jobs.put(await self._statuses.request("PUT", f"{_path(job)}/status", body))
+        for decision in status.decisions_since(job.status):
+            name = f"{job.metadata.namespace}/{job.metadata.name}"
+            log.info("%s: %s: %s", name, decision.headline, decision.message)
+            message = f"{decision.headline}: {decision.message}"
+            warning = decision.action not in _GOOD_NEWS
+            task = asyncio.create_task(
+                self._objects.event(about, decision.reason, message, warning)
+            )
+            self._announcements.add(task)
+            task.add_done_callback(self._announcements.discard)
+
+    async def act(self, job: TrainingJob, action: Action) -> None:
+        async with self._notes[job.metadata.uid].writes:
+            match action:
+                case CreatePod():
+                    await self._create_pod(job, action)
+                case DeletePod():
+                    await self._delete_pod(job, action)
+                case DeleteJob():
+                    await self._delete(_path(job), job.metadata.uid, propagationPolicy="Background")
+                    self._state.jobs.remove(job.metadata.uid)
+
+    async def identify(self, token: str) -> Identity | None:
+        review = {"spec": {"token": token, "audiences": [manifests.TOKEN_AUDIENCE]}}
+        try:
+            path = "/apis/authentication.k8s.io/v1/tokenreviews"
+            verdict = (await self._tokens.request("POST", path, review))["status"]
+        except ApiError as error:
+            if error.status in (400, 422):  # the token's fault
+                return None
+            raise CannotVerify(str(error)) from None
+        if not verdict.get("authenticated") or verdict.get("audiences") != [
+            manifests.TOKEN_AUDIENCE
+        ]:
+            return None
+        uids = verdict["user"].get("extra", {}).get("authentication.kubernetes.io/pod-uid", [""])
+        if not (pod := self._state.pods.get(uids[0])):
+            return None
+        namespace, uid = pod_status.owner(pod)
+        job = self._state.jobs.get(uid or "")
+        if not job or job["metadata"]["namespace"] != namespace:
+            return None
+        return Identity(job["metadata"]["uid"], pod["metadata"]["name"])
+
+    def _node(self, name: str) -> NodeView:
+        node = self._state.nodes.named(name) or {}
+        conditions = node.get("status", {}).get("conditions", [])
+        unready = any(each["type"] == "Ready" and each["status"] != "True" for each in conditions)
+        return NodeView(
+            down=unready or name in self._leases.lapsed,
+            fault=self._fleet.fault(name),
+            cordoned=node.get("spec", {}).get("unschedulable", False),
+        )
+
+    async def _create_pod(self, job: TrainingJob, action: CreatePod) -> None:
+        refusals = self._notes[job.metadata.uid].refusals
+        if action.name in refusals and time.monotonic() < refusals[action.name][0]:
+            return
+        path = f"/api/v1/namespaces/{job.metadata.namespace}/pods"
+        try:
+            await self._guard(job)
+            pod = manifests.pod(job, action, self._injection)
+            self._state.pods.put(await self._objects.request("POST", path, pod))
+        except ApiError as error:
+            if error.status != 409:  # it exists, and the watch will show it
+                problem = Problem("PodRefused", f"cannot create a pod: {error}")
+                refusals[action.name] = time.monotonic() + _REFUSAL_SECONDS, problem
+
+    async def _guard(self, job: TrainingJob) -> None:
+        notes = self._notes[job.metadata.uid]
+        async with notes.guarding:
+            if self._network_policy and notes.guarded != job.spec.revision:
+                path = f"/apis/networking.k8s.io/v1/namespaces/{job.metadata.namespace}"
+                policy = manifests.network_policy(job)
+                await self._unless(409, "POST", f"{path}/networkpolicies", policy)
+                notes.guarded = job.spec.revision
+
+    async def _delete_pod(self, job: TrainingJob, action: DeletePod) -> None:
+        if not (pod := self._state.pods_of(job.metadata.uid).get(action.name)):
+            return
+        uid = pod["metadata"]["uid"]
+        path = f"/api/v1/namespaces/{job.metadata.namespace}/pods/{action.name}"
+        answer = await self._delete(path, uid, gracePeriodSeconds=0 if action.force else None)
+        # With no grace period left, only finalizers keep it, and they are not ours to wait for.
+        if answer and answer["metadata"].get("deletionGracePeriodSeconds"):
+            self._state.pods.put(answer)
+        else:
+            self._state.pods.remove(uid)
+
+    async def _delete(self, path: str, uid: str, **options: object) -> Object | None:
+        return await self._unless(404, "DELETE", path, {"preconditions": {"uid": uid}, **options})
+
+    async def _unless(self, done: int, method: str, path: str, body: Object) -> Object | None:
+        """Send a request, for which the status `done` means that there was nothing to do."""
+        try:
+            return await self._objects.request(method, path, body)
+        except ApiError as error:
+            if error.status != done:
+                raise
+            return None
+
+
+def _path(job: TrainingJob) -> str:
+    return f"/apis/{API_VERSION}/namespaces/{job.metadata.namespace}/{PLURAL}/{job.metadata.name}"

@@ -1,0 +1,54 @@
+"""kopf's part: it watches, and answers the probes. Its events only update caches and wake the loop.
+
+Change handlers, timers and daemons are not used. They write annotations and finalizers, and a
+finalizer would make deleting a job wait for the operator.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import kopf
+
+from trimtab_operator.api.base import GROUP, PLURAL, VERSION
+from trimtab_operator.kube import pod_status
+from trimtab_operator.kube.cache import Cache
+from trimtab_operator.kube.manifests import JOB_UID_LABEL
+from trimtab_operator.kube.state import ClusterState
+
+
+def settings() -> kopf.OperatorSettings:
+    chosen = kopf.OperatorSettings()
+    chosen.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
+    chosen.posting.enabled = False
+    chosen.networking.request_timeout = 30
+    chosen.watching.label_selectors["pods"] = JOB_UID_LABEL
+    return chosen
+
+
+def registry(state: ClusterState, wake: Callable[[str], None]) -> kopf.OperatorRegistry:
+    handlers = kopf.OperatorRegistry()
+    kopf.on.login(registry=handlers)(kopf.login_via_client)
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=handlers)
+    async def on_job(event: kopf.RawEvent, **_: Any) -> None:
+        wake(_store(state.jobs, event)["metadata"]["uid"])
+
+    @kopf.on.event("v1", "pods", registry=handlers)
+    async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
+        if job := pod_status.owner(_store(state.pods, event))[1]:
+            wake(job)
+
+    @kopf.on.event("v1", "nodes", registry=handlers)
+    async def on_node(event: kopf.RawEvent, **_: Any) -> None:
+        _store(state.nodes, event)
+
+    return handlers
+
+
+def _store(cache: Cache, event: kopf.RawEvent) -> dict[str, Any]:
+    raw: dict[str, Any] = dict(event["object"])
+    if event["type"] == "DELETED":
+        cache.remove(raw["metadata"]["uid"])
+    else:
+        cache.put(raw)
+    return raw

@@ -1,0 +1,181 @@
+"""The objects that a job owns: its pods, with the agent injected, and its NetworkPolicy."""
+
+import copy
+from dataclasses import dataclass
+
+from trimtab import protocol
+from trimtab_operator.api.base import API_VERSION, GROUP, KIND
+from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.spec import find_trainer
+from trimtab_operator.control import launch
+from trimtab_operator.kube.client import Object
+from trimtab_operator.policy import names
+from trimtab_operator.policy.actions import CreatePod
+
+JOB_LABEL = f"{GROUP}/job"
+JOB_UID_LABEL = f"{GROUP}/job-uid"
+REVISION_ANNOTATION = f"{GROUP}/revision"
+SHUN_ANNOTATION = f"{GROUP}/shunned-nodes"
+TOKEN_AUDIENCE = GROUP
+
+_HOME = "/trimtab"
+_SHARED_MEMORY = "/dev/shm"
+_IMAGE_USER = 65532
+_INJECT_RESOURCES = {"cpu": "200m", "memory": "64Mi"}
+
+
+@dataclass(frozen=True)
+class Injection:
+    """What pods need to know of the operator."""
+
+    image: str
+    image_pull_policy: str
+    host: str
+    port: int
+    certificate: str
+
+
+def pod(job: TrainingJob, action: CreatePod, injection: Injection) -> Object:
+    template = copy.deepcopy(job.spec.template)
+    spec, given = template["spec"], template.get("metadata", {})
+    trainer = find_trainer(spec["containers"])
+    spec["restartPolicy"] = "Never"  # the operator replaces a pod, under a new name
+    spec["terminationGracePeriodSeconds"] = job.spec.grace_seconds
+    if spec.get("hostNetwork"):
+        spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")  # to find the operator
+    _inject_agent(job, spec, trainer, injection)
+    _enlarge_shared_memory(spec, trainer)
+    _steer_away(spec, action)
+    metadata = _owned_by(job, action.name)
+    metadata["labels"] = given.get("labels", {}) | metadata["labels"]
+    metadata["annotations"] = (
+        {"kubectl.kubernetes.io/default-container": trainer["name"]}
+        | given.get("annotations", {})
+        | {REVISION_ANNOTATION: job.spec.revision, SHUN_ANNOTATION: " ".join(action.shun)}
+    )
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def network_policy(job: TrainingJob) -> Object:
+    """torch's ports have no authentication, so only the job's own pods may reach them.
+
+    Ports that the template declares, such as a sidecar's for metrics, stay open to all.
+    """
+    own_pods = {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}}
+    spec = job.spec.template["spec"]
+    ports = [
+        {"port": port["containerPort"], "protocol": port.get("protocol", "TCP")}
+        for container in spec["containers"] + spec.get("initContainers", [])
+        for port in container.get("ports", [])
+    ]
+    ingress: list[Object] = [{"from": [{"podSelector": own_pods}]}]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        # An edit may declare other ports, and policies add up.
+        "metadata": _owned_by(job, f"{names.stem(job.metadata)}-{job.spec.revision}"),
+        "spec": {
+            "podSelector": own_pods,
+            "policyTypes": ["Ingress"],
+            "ingress": [*ingress, {"ports": ports}] if ports else ingress,
+        },
+    }
+
+
+def _owned_by(job: TrainingJob, name: str) -> Object:
+    owner = {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "name": job.metadata.name,
+        "uid": job.metadata.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    return {
+        "name": name,
+        "namespace": job.metadata.namespace,
+        "labels": {JOB_LABEL: names.label_value(job.metadata), JOB_UID_LABEL: job.metadata.uid},
+        "ownerReferences": [owner],
+    }
+
+
+def _inject_agent(job: TrainingJob, spec: Object, trainer: Object, injection: Injection) -> None:
+    token = {"audience": TOKEN_AUDIENCE, "path": "token"}
+    spec.setdefault("volumes", []).extend(
+        [
+            {"name": "trimtab", "emptyDir": {}},
+            {"name": "trimtab-token", "projected": {"sources": [{"serviceAccountToken": token}]}},
+        ]
+    )
+    spec.setdefault("initContainers", []).insert(0, _init_container(spec, injection))
+    trainer.setdefault("volumeMounts", []).extend(
+        [
+            {"name": "trimtab", "mountPath": _HOME},
+            {"name": "trimtab-token", "mountPath": f"{_HOME}/identity", "readOnly": True},
+        ]
+    )
+    config = launch.agent_config(
+        job, injection.host, injection.port, f"{_HOME}/identity/token", _HOME, injection.certificate
+    )
+    trainer.setdefault("env", []).extend(
+        [
+            {"name": protocol.CONFIG_VARIABLE, "value": config.replace("$", "$$")},
+            _from_field(protocol.POD_VARIABLE, "metadata.name"),
+            _from_field(protocol.ADDRESS_VARIABLE, "status.podIP"),
+        ]
+    )
+    trainer["command"] = launch.agent_command(job.spec, f"{_HOME}/trimtab")
+    trainer.pop("args", None)
+    trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+
+
+def _init_container(spec: Object, injection: Injection) -> Object:
+    security: Object = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    if spec.get("securityContext", {}).get("runAsUser") == 0:
+        security["runAsUser"] = _IMAGE_USER
+    return {
+        "name": "trimtab",
+        "image": injection.image,
+        "imagePullPolicy": injection.image_pull_policy,
+        "command": ["python", "-m", "trimtab.agent.inject", _HOME],
+        "volumeMounts": [{"name": "trimtab", "mountPath": _HOME}],
+        # Equal, so that a Guaranteed pod stays one; and quotas demand both.
+        "resources": {"requests": _INJECT_RESOURCES, "limits": _INJECT_RESOURCES},
+        "securityContext": security,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _from_field(name: str, path: str) -> Object:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _enlarge_shared_memory(spec: Object, trainer: Object) -> None:
+    """Loader workers and NCCL die in the 64 MB that a container has by default."""
+    mounted = (mount["mountPath"].rstrip("/") for mount in trainer["volumeMounts"])
+    if _SHARED_MEMORY not in mounted and not spec.get("hostIPC"):
+        spec["volumes"].append({"name": "trimtab-shm", "emptyDir": {"medium": "Memory"}})
+        trainer["volumeMounts"].append({"name": "trimtab-shm", "mountPath": _SHARED_MEMORY})
+
+
+def _steer_away(spec: Object, action: CreatePod) -> None:
+    if not (action.shun or action.dislike):
+        return
+    affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    if action.shun:
+        required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+        for term in required.setdefault("nodeSelectorTerms", [{}]):  # any one term admits a node
+            term.setdefault("matchFields", []).extend(_not_on(action.shun))
+    if action.dislike:
+        preferred = affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
+        preferred.append({"weight": 100, "preference": {"matchFields": _not_on(action.dislike)}})
+
+
+def _not_on(nodes: tuple[str, ...]) -> list[Object]:
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]

@@ -1,0 +1,124 @@
+"""Read a Pod: judge it by its training container, and say whose fault its end is."""
+
+import re
+from datetime import datetime
+
+from trimtab import protocol
+from trimtab_operator.api.base import KIND
+from trimtab_operator.control import launch
+from trimtab_operator.kube.client import Object
+from trimtab_operator.kube.manifests import REVISION_ANNOTATION, SHUN_ANNOTATION
+from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
+
+_IMAGE_TROUBLE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
+# In the words of runc and of crun.
+_NO_EXECUTABLE = re.compile(r"executable file.* not found|exec: .*no such file or directory")
+
+
+def owner(pod: Object) -> tuple[str, str | None]:
+    """The namespace is part of it, since a pod's author can write any UID into a reference."""
+    references = pod["metadata"].get("ownerReferences", [])
+    jobs = (each["uid"] for each in references if each["kind"] == KIND and each.get("controller"))
+    return pod["metadata"]["namespace"], next(jobs, None)
+
+
+def view(pod: Object) -> PodView:
+    metadata, status = pod["metadata"], pod.get("status", {})
+    annotations, node = metadata.get("annotations", {}), pod["spec"].get("nodeName")
+    state = _trainer_state(pod)
+    finished = status.get("phase") in ("Succeeded", "Failed")
+    created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+    scheduled = _time(_condition(pod, "PodScheduled").get("lastTransitionTime")) or created
+    return PodView(
+        name=metadata["name"],
+        created=created,
+        revision=annotations.get(REVISION_ANNOTATION, ""),
+        node=node,
+        scheduled=scheduled if node else None,
+        address=status.get("podIP"),
+        running_since=_time(state.get("running", {}).get("startedAt")),
+        waiting=_obstacle(pod),
+        ending=_disruption(pod, finished or "terminated" in state) or _own_end(pod, state),
+        exited=finished or "terminated" in state,
+        finished=finished,
+        delete_by=_time(metadata.get("deletionTimestamp")),
+        shuns=frozenset(annotations.get(SHUN_ANNOTATION, "").split()),
+    )
+
+
+def _trainer(pod: Object) -> Object:
+    """Webhooks may put containers in front of it, so it is known by the agent's variable."""
+    containers: list[Object] = pod["spec"]["containers"]
+    for container in containers:
+        if any(each["name"] == protocol.CONFIG_VARIABLE for each in container.get("env", [])):
+            return container
+    return containers[0]
+
+
+def _trainer_state(pod: Object) -> Object:
+    name, statuses = _trainer(pod)["name"], pod.get("status", {}).get("containerStatuses", [])
+    return next((each.get("state", {}) for each in statuses if each["name"] == name), {})
+
+
+def _obstacle(pod: Object) -> Problem | None:
+    scheduling, status = _condition(pod, "PodScheduled"), pod.get("status", {})
+    if scheduling.get("status") == "False":
+        message = f"has no node: {scheduling.get('message', '')}"
+        return Problem(scheduling.get("reason", "Unschedulable"), message)
+    for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        waiting = each.get("state", {}).get("waiting", {})
+        reason, message = waiting.get("reason"), waiting.get("message", "")
+        if reason in _IMAGE_TROUBLE:
+            return Problem("ImagePullFailed", f"cannot get the image {each['image']}: {message}")
+        if reason and reason not in _ORDINARY_WAITS:
+            return Problem(reason, f"cannot start the container {each['name']}: {message}")
+    return None
+
+
+def _disruption(pod: Object, exited: bool) -> Ending | None:
+    """A disruption can be called off, so its condition counts only once the pod is going."""
+    deleting, target = "deletionTimestamp" in pod["metadata"], _condition(pod, "DisruptionTarget")
+    if target.get("status") == "True" and (deleting or exited):
+        reason = target.get("reason", "Disrupted")
+        problem = Problem(reason, f"was disrupted: {target.get('message', reason)}")
+        return Ending(problem, Blame.INFRASTRUCTURE)
+    if deleting:
+        return Ending(Problem("PodDeleted", "was deleted"), Blame.INFRASTRUCTURE)
+    return None
+
+
+def _own_end(pod: Object, state: Object) -> Ending | None:
+    status, ended = pod.get("status", {}), state.get("terminated", {})
+    start = ended if ended.get("reason") == "StartError" else state.get("waiting", {})
+    if _NO_EXECUTABLE.search(start.get("message", "")):
+        return launch.python_not_found(_trainer(pod)["command"][0])
+    if status.get("phase") == "Failed" and (reason := status.get("reason")):
+        # Without a disruption, these two mean that the pod went beyond its own limits.
+        blame = Blame.UNKNOWN if reason in ("Evicted", "DeadlineExceeded") else Blame.NODE
+        message = f"was ended by its kubelet: {status.get('message', reason)}"
+        return Ending(Problem(re.sub(r"\W", "", reason), message), blame)
+    if ended.get("reason") == "OOMKilled":
+        return Ending(Problem("OOMKilled", "ran out of memory"), Blame.UNKNOWN)
+    if ended:
+        return launch.agent_exited(ended["exitCode"], ended.get("message", ""))
+    return _failed_init_container(status) if status.get("phase") == "Failed" else None
+
+
+def _failed_init_container(status: Object) -> Ending:
+    for each in status.get("initContainerStatuses", []):
+        ended = each.get("state", {}).get("terminated", {})
+        if code := ended.get("exitCode"):
+            message = f"has an init container, {each['name']}, that exited with code {code}"
+            detail = ended.get("message", "")[-protocol.MAX_FAILURE_CHARS :]
+            return Ending(Problem("InitContainerFailed", message), Blame.UNKNOWN, detail)
+    return Ending(Problem("PodFailed", "failed"), Blame.UNKNOWN)
+
+
+def _condition(pod: Object, kind: str) -> Object:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return next((each for each in conditions if each["type"] == kind), {})
+
+
+def _time(text: str | None) -> float | None:
+    return datetime.fromisoformat(text).timestamp() if text else None

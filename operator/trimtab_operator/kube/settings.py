@@ -1,0 +1,23 @@
+"""The operator's configuration file, which the chart renders from its values."""
+
+from pydantic import ConfigDict
+
+from trimtab_operator.api.base import Model
+from trimtab_operator.policy.quarantine import CordonSettings
+from trimtab_operator.telemetry.prometheus import PrometheusSettings
+
+
+class Settings(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    image: str
+    """The operator's own image, from which training pods copy the agent."""
+    image_pull_policy: str = "IfNotPresent"
+    namespace: str
+    host: str
+    """The name by which pods reach the operator."""
+    port: int = 8443
+    tls_secret: str
+    network_policy: bool = True
+    prometheus: PrometheusSettings
+    cordon: CordonSettings

@@ -1,0 +1,57 @@
+"""The operator's copy of the cluster: its jobs, their pods, and the nodes."""
+
+import asyncio
+import logging
+from urllib.parse import quote
+
+from pydantic import ValidationError
+
+from trimtab_operator.api.base import API_VERSION, PLURAL
+from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.kube import pod_status
+from trimtab_operator.kube.cache import Cache
+from trimtab_operator.kube.client import Api, Object
+from trimtab_operator.kube.manifests import JOB_UID_LABEL
+
+log = logging.getLogger(__name__)
+
+
+class ClusterState:
+    def __init__(self) -> None:
+        self.jobs = Cache()
+        self.pods = Cache(key=pod_status.owner)
+        self.nodes = Cache()
+
+    async def relist(self, api: Api) -> None:
+        """Watches drop events, deletions above all. This makes up for them."""
+        paths = {
+            self.jobs: f"/apis/{API_VERSION}/{PLURAL}",
+            self.pods: f"/api/v1/pods?labelSelector={quote(JOB_UID_LABEL)}",
+            self.nodes: "/api/v1/nodes",
+        }
+        listings = await asyncio.gather(*(api.request("GET", path) for path in paths.values()))
+        for cache, listing in zip(paths, listings, strict=True):
+            cache.replace(listing)
+
+    def job(self, uid: str) -> TrainingJob | None:
+        try:
+            return TrainingJob.model_validate(raw) if (raw := self.jobs.get(uid)) else None
+        except ValidationError as error:  # the CRD is newer than this operator
+            log.error("leaving the job %s alone, since it cannot be read: %s", uid, error)
+            return None
+
+    def pods_of(self, uid: str) -> dict[str, Object]:
+        job = self.jobs.get(uid)
+        pods = self.pods.find((job["metadata"]["namespace"], uid)) if job else []
+        return {pod["metadata"]["name"]: pod for pod in pods}
+
+    def nodes_by_job(self) -> list[frozenset[str]]:
+        """The nodes on which each job trains."""
+        found = []
+        for job in self.jobs.values():
+            status, pods = job.get("status", {}), self.pods_of(job["metadata"]["uid"])
+            if not status.get("completionTime"):
+                members = status.get("pods", [])[: job["spec"]["nodes"]]
+                nodes = (pods[name]["spec"].get("nodeName") for name in members if name in pods)
+                found.append(frozenset(filter(None, nodes)))
+        return found

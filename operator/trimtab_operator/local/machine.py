@@ -1,0 +1,125 @@
+"""Run one job on this machine, driven by the same loop as on a cluster."""
+
+import asyncio
+import json
+import os
+import secrets
+import signal
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Protocol
+
+from trimtab_operator.api.base import API_VERSION
+from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.status import Phase, Status
+from trimtab_operator.control import launch
+from trimtab_operator.control.edge import EdgeError
+from trimtab_operator.control.endpoint import Identity
+from trimtab_operator.control.loop import Controller
+from trimtab_operator.local.pod import LOOPBACK, LocalPod
+from trimtab_operator.policy.actions import Action, CreatePod, DeletePod
+from trimtab_operator.policy.snapshot import Snapshot
+
+
+class LocalError(Exception):
+    """The job cannot be run here."""
+
+
+class Observer(Protocol):
+    def on_output(self, line: str) -> None:
+        """A line from any pod, with its ending."""
+
+    def on_status(self, before: Status, after: Status) -> None: ...
+
+
+def run(job: TrainingJob, out: Path, observer: Observer) -> Status:
+    """Run until the job ends. A first Ctrl-C suspends it, and a second kills it."""
+    if sys.platform != "linux":
+        raise LocalError("local runs need Linux")
+    if (folder := job.spec.trainer.get("workingDir")) and not os.path.isdir(folder):
+        raise LocalError(f"workingDir {folder} is not a folder on this machine")
+    try:
+        (out / "logs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LocalError(f"cannot write to {out}: {error.strerror}") from None
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+        return asyncio.run(Machine(job, out, Path(scratch), observer).run())
+
+
+class Machine:
+    """An `Edge` whose pods are processes, and whose API server is a file."""
+
+    def __init__(self, job: TrainingJob, out: Path, scratch: Path, observer: Observer) -> None:
+        metadata = job.metadata.model_copy(update={"uid": str(uuid.uuid4())})
+        self._job = TrainingJob(metadata=metadata, spec=job.spec)
+        self._out, self._scratch, self._observer = out, scratch, observer
+        self._pods: dict[str, LocalPod] = {}
+        self._tokens: dict[str, str] = {}
+        self._interrupts = 0
+
+    async def run(self) -> Status:
+        self._controller = Controller(self)
+        self._port = await self._controller.endpoint.listen(LOOPBACK, 0)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+        self._wake()
+        try:
+            while not self._over():
+                await asyncio.sleep(0.05)
+        finally:
+            await self._controller.close()
+            await asyncio.gather(*(pod.kill() for pod in self._pods.values()))
+        return self._job.status
+
+    def observe(self, job: str) -> Snapshot:
+        for name, pod in list(self._pods.items()):
+            if pod.view.exited and pod.view.delete_by is not None:
+                del self._pods[name]
+        return Snapshot(self._job, {name: pod.view for name, pod in self._pods.items()})
+
+    async def record(self, job: TrainingJob, status: Status) -> None:
+        self._job = self._job.model_copy(update={"status": status})
+        self._observer.on_status(job.status, status)
+        draft = self._out / "status.json.tmp"
+        try:
+            draft.write_text(json.dumps({"apiVersion": API_VERSION} | status.to_wire(), indent=2))
+            draft.replace(self._out / "status.json")
+        except OSError as error:  # the status in memory stands, so the next pass acts on it
+            raise EdgeError(f"cannot write status.json: {error.strerror}") from None
+
+    async def act(self, job: TrainingJob, action: Action) -> None:
+        match action:  # a local run's folder is kept, whatever its time to live
+            case CreatePod():
+                await self._create(job, action.name)
+            case DeletePod(force=True):
+                await self._pods[action.name].kill()
+            case DeletePod():
+                self._pods[action.name].terminate()
+
+    async def identify(self, token: str) -> Identity | None:
+        pod = self._tokens.get(token)
+        return Identity(self._job.metadata.uid, pod) if pod else None
+
+    async def _create(self, job: TrainingJob, name: str) -> None:
+        token, token_file = secrets.token_urlsafe(), self._scratch / name
+        token_file.write_text(token)
+        self._tokens[token] = name
+        config = launch.agent_config(job, LOOPBACK, self._port, str(token_file), str(self._scratch))
+        self._pods[name] = LocalPod(name, job.spec, self._observer.on_output, self._wake)
+        await self._pods[name].start(config, self._out / "logs" / f"{name}.log")
+
+    def _wake(self) -> None:
+        self._controller.wake(self._job.metadata.uid)
+
+    def _interrupt(self) -> None:
+        self._interrupts += 1
+        spec = self._job.spec.model_copy(update={"suspend": True})
+        self._job = self._job.model_copy(update={"spec": spec})
+        self._wake()
+
+    def _over(self) -> bool:
+        phase = self._job.status.phase
+        stopped = all(pod.view.exited for pod in self._pods.values())
+        return self._interrupts > 1 or (stopped and (phase.finished or phase is Phase.SUSPENDED))

@@ -1,0 +1,144 @@
+"""An agent process that stands in for a pod, with a kubelet's part played for it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import re
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+import trimtab
+from trimtab import protocol
+from trimtab_operator.api.spec import Spec
+from trimtab_operator.control import launch
+from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
+
+LOOPBACK = "127.0.0.1"
+_DELETED = Ending(Problem("PodDeleted", "was deleted"), Blame.INFRASTRUCTURE)
+
+
+class LocalPod:
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        on_output: Callable[[str], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._spec, self._on_output, self._on_change = spec, on_output, on_change
+        self._process: asyncio.subprocess.Process | None = None
+        self._last_lines: deque[str] = deque(maxlen=40)
+        now = time.time()
+        self.view = PodView(name, now, spec.revision, "localhost", now, LOOPBACK)
+
+    async def start(self, agent_config: str, log: Path) -> None:
+        command, variables = _command_and_environment(self._spec)
+        variables |= {
+            protocol.CONFIG_VARIABLE: agent_config,
+            protocol.POD_VARIABLE: self.view.name,
+            protocol.ADDRESS_VARIABLE: LOOPBACK,
+        }
+        reader, writer = os.pipe()  # not asyncio's, with which `wait` outlasts the agent's orphans
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                *command,
+                env=variables,
+                cwd=self._spec.trainer.get("workingDir") or None,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=writer,
+                stderr=writer,
+                start_new_session=True,  # Ctrl-C is for the run, which stops its pods in order
+            )
+        except OSError:
+            os.close(reader)
+            self._end(launch.python_not_found(command[0]))
+            return
+        finally:
+            os.close(writer)
+        self._update(running_since=time.time())
+        self._watcher = asyncio.create_task(self._watch(self._process, reader, log))
+
+    def terminate(self) -> None:
+        self._update(delete_by=time.time() + self._spec.grace_seconds, ending=_DELETED)
+        if self._process and self._process.returncode is None:
+            self._process.send_signal(signal.SIGTERM)
+
+    async def kill(self) -> None:
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+            await self._watcher
+
+    async def _watch(self, process: asyncio.subprocess.Process, output: int, log: Path) -> None:
+        copying = asyncio.create_task(self._copy_output(output, log))
+        code = await process.wait()
+        await asyncio.to_thread(_kill_leftovers, self.view.name)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(copying, timeout=2)
+        self._end(launch.agent_exited(code if code >= 0 else 128 - code, "".join(self._last_lines)))
+
+    async def _copy_output(self, output: int, log: Path) -> None:
+        reader = asyncio.StreamReader()
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(output, "rb")
+        )
+        with contextlib.closing(transport), log.open("ab", buffering=0) as file:
+            partial = b""
+            while data := await reader.read(1 << 16):
+                file.write(data)
+                lines = (partial + data).splitlines(keepends=True)
+                partial = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
+                for line in lines:
+                    self._last_lines.append(line.decode(errors="replace"))
+                    self._on_output(self._last_lines[-1])
+
+    def _end(self, ending: Ending) -> None:
+        self._update(ending=self.view.ending or ending, exited=True, finished=True)
+
+    def _update(self, **changes: object) -> None:
+        self.view = dataclasses.replace(self.view, **changes)  # type: ignore[arg-type]
+        self._on_change()
+
+
+def _command_and_environment(spec: Spec) -> tuple[list[str], dict[str, str]]:
+    declared: dict[str, str] = {}
+    for entry in spec.trainer.get("env") or []:
+        if "valueFrom" not in entry:
+            declared[entry["name"]] = _expand(entry.get("value") or "", declared)
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if spec.nodes > 1:  # the nodes share this machine's cores
+        defaults["OMP_NUM_THREADS"] = "1"
+    # `python` means the one that runs Trimtab if that has torch, even if it is not activated.
+    folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    path = os.pathsep.join(reversed(folders) if importlib.util.find_spec("torch") else folders)
+    command = launch.agent_command(spec, os.path.dirname(trimtab.__file__))
+    variables = defaults | dict(os.environ) | {"PATH": path} | declared
+    return [_expand(word, declared) for word in command], variables
+
+
+def _expand(text: str, variables: Mapping[str, str]) -> str:
+    """Kubernetes' `$(NAME)`: an unknown name stays as it is, and `$$` is one dollar sign."""
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text
+    )
+
+
+def _kill_leftovers(pod: str) -> None:
+    """A container's processes end with its first. Ours are known by their environment."""
+    leftovers = [
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get(protocol.POD_VARIABLE) == pod
+    ]
+    for process in leftovers:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(leftovers, timeout=1)
