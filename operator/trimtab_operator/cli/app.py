@@ -6,6 +6,7 @@ import sys
 import typer
 
 from trimtab_operator.api.manifest import ManifestError
+from trimtab_operator.cli.demo import demo
 from trimtab_operator.cli.run import run
 from trimtab_operator.cli.validate import validate
 from trimtab_operator.local.machine import LocalError
@@ -15,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, validate):
+for command in (demo, run, validate):
     app.command()(command)
 
 

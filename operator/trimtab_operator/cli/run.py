@@ -28,10 +28,14 @@ def run(
     for entry in job.spec.trainer.get("env") or []:
         if "valueFrom" in entry:
             _say(f"{entry['name']} has a valueFrom, so it is taken from your own environment")
-    status = machine.run(job, out, _Printer())
+    raise typer.Exit(conclude(machine.run(job, out, _Printer())))
+
+
+def conclude(status: Status) -> int:
+    """Show what failed, if anything, and return the exit code."""
     if status.phase is Phase.FAILED and status.last_failure and status.last_failure.traceback:
         _say(f"the last failure:\n{status.last_failure.traceback.rstrip()}")
-    raise typer.Exit(EXIT_CODES.get(status.phase, EXIT_INTERRUPTED))
+    return EXIT_CODES.get(status.phase, EXIT_INTERRUPTED)
 
 
 class _Printer:

@@ -1,0 +1,95 @@
+"""`trimtab demo`: a real local run, with a saboteur."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trimtab_operator.api.job import Metadata, TrainingJob
+from trimtab_operator.api.spec import Checkpoint, Spec
+from trimtab_operator.api.status import Phase, Status
+from trimtab_operator.cli.demo_display import Display
+from trimtab_operator.cli.run import conclude
+from trimtab_operator.local import machine
+
+_WORKERS = 2
+_VICTIM = 1
+_SMALLEST_TEXT = 1024
+_STARTED = re.compile(r"\[rank (\d+)\] pid (\d+) starts after step (\d+)")
+_STEP = re.compile(r"\[rank \d+\] step (\d+) loss (\S+)")
+
+
+def demo(
+    data: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Your own text to train on."),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=20, help="How long to train.")] = 1500,
+    out: Annotated[Path | None, typer.Option(help="Keep logs and checkpoints here.")] = None,
+) -> None:
+    """Train a small GPT on this machine, kill one of its workers, and watch it recover."""
+    if not importlib.util.find_spec("torch"):
+        raise machine.LocalError("the demo needs torch: install Trimtab with its `all` extra")
+    if data and data.stat().st_size < _SMALLEST_TEXT:
+        raise machine.LocalError(f"{data} is too short to train on: under {_SMALLEST_TEXT} bytes")
+    if out and (out / "checkpoints").exists():
+        raise machine.LocalError(f"{out} holds an earlier run; choose another folder")
+    with tempfile.TemporaryDirectory(prefix="trimtab-demo-") as scratch, Display(steps) as display:
+        folder = (out or Path(scratch)).absolute()
+        saboteur = _Saboteur(display, strike_at=steps * 2 // 5 + 5)
+        status = machine.run(_job(folder / "checkpoints", data, steps), folder, saboteur)
+    if status.phase is Phase.SUCCEEDED:
+        display.summarise()
+    raise typer.Exit(conclude(status))
+
+
+def _job(checkpoints: Path, data: Path | None, steps: int) -> TrainingJob:
+    command = [sys.executable, "-m", "trimtab.examples.gpt_ddp", f"--out={checkpoints}"]
+    command += [f"--steps={steps}", *([f"--data={data.absolute()}"] if data else [])]
+    container = {
+        "name": "trainer",
+        "command": [word.replace("$", "$$") for word in command],
+        "env": [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}],  # the nodes would share one GPU
+    }
+    spec = Spec(
+        nodes=_WORKERS,
+        checkpoint=Checkpoint(path=str(checkpoints)),
+        template={"spec": {"containers": [container]}},
+    )
+    return TrainingJob(metadata=Metadata(name="demo"), spec=spec)
+
+
+class _Saboteur:
+    """Follows the script's output, as a user would, and kills a worker once."""
+
+    def __init__(self, display: Display, strike_at: int) -> None:
+        self._display, self._strike_at = display, strike_at
+        self._victim: int | None = None
+        self._struck = False
+
+    def on_output(self, line: str) -> None:
+        if started := _STARTED.match(line):
+            rank, pid, step = map(int, started.groups())
+            if rank == _VICTIM:
+                self._victim = pid
+                self._display.event("script", f"rank {rank} (pid {pid}) starts after step {step}")
+        elif progress := _STEP.match(line):
+            step = int(progress[1])
+            self._display.step(step, float(progress[2]))
+            if step >= self._strike_at and self._victim and not self._struck:
+                self._struck = True
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._victim, signal.SIGKILL)
+                self._display.fault(f"kill -9 {self._victim} (rank {_VICTIM}) at step {step}")
+
+    def on_status(self, before: Status, after: Status) -> None:
+        self._display.phase = after.phase
+        for decision in after.decisions_since(before):
+            self._display.event("trimtab", f"{decision.headline}: {decision.message}")

@@ -1,0 +1,89 @@
+"""What the demo shows: events as they come, above a live view of the loss."""
+
+import statistics
+import time
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from trimtab_operator.api.status import Phase
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_CHART_ROWS = 6
+_SMOOTHING_STEPS = 10
+_COLOURS = {"trimtab": "cyan", "fault": "red", "script": "dim"}
+
+
+class Display:
+    def __init__(self, steps: int) -> None:
+        self.phase = Phase.PENDING
+        self._steps, self._step = steps, 0
+        self._losses: list[float] = []
+        self._began = time.monotonic()
+        self._fault: tuple[float, int] | None = None  # when, and at which step
+        self._recovery: tuple[float, int] | None = None  # seconds taken, steps done twice
+        self._restarted = False
+        self._console = Console(highlight=False)
+        self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=4)
+
+    def __enter__(self) -> "Display":
+        self.event("trimtab", "starting two nodes on this machine, and importing torch")
+        self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+        if not self._console.is_terminal:
+            self._console.print()
+
+    def event(self, source: str, message: str) -> None:
+        stamp = f"{time.monotonic() - self._began:6.1f}s "
+        label = (f"{source:8}", _COLOURS[source])
+        self._console.print(Text.assemble((stamp, "dim"), label, message), soft_wrap=True)
+        self._restarted |= bool(self._fault) and source == "script"
+
+    def fault(self, message: str) -> None:
+        self.event("fault", message)
+        self._fault = time.monotonic(), self._step
+
+    def step(self, number: int, loss: float) -> None:
+        if self._fault and self._restarted and not self._recovery:
+            self._recovery = time.monotonic() - self._fault[0], max(self._step - number + 1, 0)
+        self._step, self._losses[number - 1 :] = number, [loss]
+        if not self._console.is_terminal and number % max(self._steps // 10, 1) == 0:
+            self._console.print(f"{'':16}step {number}, loss {self._loss():.2f}")
+
+    def summarise(self) -> None:
+        self._console.print(f"The loss fell from {self._losses[0]:.2f} to {self._loss():.2f}.")
+        if self._recovery:
+            seconds, repeated = self._recovery
+            self._console.print(
+                f"Training went on {seconds:.2f} s after the kill, with {repeated} steps redone."
+            )
+
+    def _loss(self) -> float:
+        return statistics.fmean(self._losses[-_SMOOTHING_STEPS:])
+
+    def _render(self) -> RenderableType:
+        width = min(self._console.width, 84) - 4
+        loss = f", loss {self._loss():.2f}" if self._losses else ""
+        title = f"{self.phase.value}: step {self._step} of {self._steps}{loss}"
+        bar = ProgressBar(self._steps, self._step, width=width)
+        return Panel(Group(self._chart(width), bar), title=title, width=width + 4)
+
+    def _chart(self, width: int) -> Text:
+        losses, span = list(self._losses), -(-self._steps // width)
+        columns = [statistics.fmean(losses[i : i + span]) for i in range(0, len(losses), span)]
+        top = max(columns, default=1.0)
+        heights = [round(value / top * _CHART_ROWS * 8) for value in columns]
+        struck = (self._fault[1] - 1) // span if self._fault else None
+        chart = Text()
+        for row in reversed(range(_CHART_ROWS)):
+            for column, height in enumerate(heights):
+                block = _BLOCKS[min(max(height - row * 8, 0), 8)]
+                chart.append(block, "red" if column == struck else "green")
+            chart.append("\n" if row else "")
+        return chart
