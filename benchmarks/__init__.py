@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Each figure is a ratio within one run, or a size."""

@@ -1,0 +1,27 @@
+"""Run the benchmarks, all or those named, and print each figure beside its target."""
+
+import argparse
+import sys
+
+from benchmarks import restart
+
+BENCHMARKS = {"restart": restart.measure}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    missed = False
+    for name in names:
+        print(f"\n{name}")
+        for figure in BENCHMARKS[name]():
+            print(f"  {figure}", flush=True)
+            missed |= figure.missed
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
