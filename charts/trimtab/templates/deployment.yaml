@@ -19,6 +19,8 @@ spec:
         checksum/config: {{ include "trimtab.config" . | sha256sum | quote }}
     spec:
       serviceAccountName: {{ include "trimtab.fullname" . }}
+      # It may be killed at any moment, and its successor should not wait for a slow request.
+      terminationGracePeriodSeconds: 5
       securityContext:
         runAsNonRoot: true
         seccompProfile:
@@ -28,6 +30,11 @@ spec:
         image: {{ include "trimtab.image" . | quote }}
         imagePullPolicy: {{ .Values.image.pullPolicy }}
         args: [--config, /etc/trimtab/config.json]
+        env:
+        # kopf's name for itself. Without it, kopf looks up a user name, and the image has none.
+        - name: POD_ID
+          valueFrom:
+            fieldRef: {fieldPath: metadata.name}
         ports:
         - name: agents
           containerPort: {{ include "trimtab.agentPort" . }}

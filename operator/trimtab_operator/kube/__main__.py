@@ -27,6 +27,7 @@ _PROBES = "http://0.0.0.0:8080/healthz"
 
 
 async def serve(settings: Settings) -> None:
+    own_task = asyncio.all_tasks()  # kopf ends every other as it stops
     api, state = Api(connections=4), ClusterState()
     await state.relist(api)  # a pod that is missing from the cache is taken for deleted
     pem, key = await certificate.load(api, settings.namespace, settings.tls_secret, settings.host)
@@ -53,18 +54,15 @@ async def serve(settings: Settings) -> None:
     )
     controller = Controller(Cluster(state, fleet, leases, injection, settings.network_policy))
     await controller.endpoint.listen(None, settings.port, certificate.server_context(pem, key))
-    watches = kopf.operator(
-        registry=handlers.registry(state, controller.wake),
+    watches = await kopf.spawn_tasks(
+        registry=handlers.registry(state, controller),
         settings=handlers.settings(),
         clusterwide=True,
         standalone=True,
         liveness_endpoint=_PROBES,
     )
-    loops = (keep_relisting(), fleet.run(), leases.run(controller.misses_an_agent), watches)
-    tasks = [asyncio.create_task(each) for each in loops]
-    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    await controller.close()
-    ended.pop().result()
+    loops = (keep_relisting(), fleet.run(), leases.run(controller.misses_an_agent))
+    await kopf.run_tasks([*watches, *map(asyncio.create_task, loops)], ignored=own_task)
 
 
 def main() -> None:

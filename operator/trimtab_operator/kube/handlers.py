@@ -4,12 +4,12 @@ Change handlers, timers and daemons are not used. They write annotations and fin
 finalizer would make deleting a job wait for the operator.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import kopf
 
 from trimtab_operator.api.base import GROUP, PLURAL, VERSION
+from trimtab_operator.control.loop import Controller
 from trimtab_operator.kube import pod_status
 from trimtab_operator.kube.cache import Cache
 from trimtab_operator.kube.manifests import JOB_UID_LABEL
@@ -25,22 +25,26 @@ def settings() -> kopf.OperatorSettings:
     return chosen
 
 
-def registry(state: ClusterState, wake: Callable[[str], None]) -> kopf.OperatorRegistry:
+def registry(state: ClusterState, controller: Controller) -> kopf.OperatorRegistry:
     handlers = kopf.OperatorRegistry()
     kopf.on.login(registry=handlers)(kopf.login_via_client)
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=handlers)
     async def on_job(event: kopf.RawEvent, **_: Any) -> None:
-        wake(_store(state.jobs, event)["metadata"]["uid"])
+        controller.wake(_store(state.jobs, event)["metadata"]["uid"])
 
     @kopf.on.event("v1", "pods", registry=handlers)
     async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
         if job := pod_status.owner(_store(state.pods, event))[1]:
-            wake(job)
+            controller.wake(job)
 
     @kopf.on.event("v1", "nodes", registry=handlers)
     async def on_node(event: kopf.RawEvent, **_: Any) -> None:
         _store(state.nodes, event)
+
+    @kopf.on.cleanup(registry=handlers)
+    async def on_exit(**_: Any) -> None:
+        await controller.close()  # or kopf would wait 5 s for its tasks
 
     return handlers
 
