@@ -1,0 +1,99 @@
+"""What the operator adds to a template, and what it leaves alone."""
+
+import copy
+
+import pytest
+
+from tests.kube.pods import TRAINER, job, pod
+from trimtab import protocol
+from trimtab_operator.kube import manifests
+
+SIDECAR = {"name": "proxy", "image": "proxy", "ports": [{"containerPort": 53, "protocol": "UDP"}]}
+
+
+def agent_config(container):
+    (text,) = (e["value"] for e in container["env"] if e["name"] == protocol.CONFIG_VARIABLE)
+    return protocol.decode(text, protocol.AgentConfig)
+
+
+def test_agent_wraps_the_trainer_and_nothing_else():
+    made = pod(job(containers=[SIDECAR, TRAINER], initContainers=[{"name": "fetch"}]))
+    sidecar, trainer = made["spec"]["containers"]
+    assert sidecar == SIDECAR
+    boot = "/trimtab/trimtab/agent/boot.py"
+    assert trainer["command"] == ["python", boot, "agent", "python", "train.py"]
+    assert "args" not in trainer
+    assert [each["name"] for each in made["spec"]["initContainers"]] == ["trimtab", "fetch"]
+    assert made["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"] == "trainer"
+
+
+def test_template_is_not_changed():
+    original = job(volumes=[{"name": "data"}])
+    before = copy.deepcopy(original.spec.template)
+    pod(original, shun=("a",))
+    assert original.spec.template == before
+
+
+def test_template_cannot_override_our_labels_or_restart_policy():
+    labels = {"team": "ml", manifests.JOB_UID_LABEL: "another"}
+    made = pod(job({"labels": labels}, restartPolicy="OnFailure"))
+    assert made["metadata"]["labels"] == {
+        "team": "ml",
+        manifests.JOB_LABEL: "gpt",
+        manifests.JOB_UID_LABEL: "job-uid",
+    }
+    assert made["spec"]["restartPolicy"] == "Never"
+
+
+@pytest.mark.parametrize(("of_pod", "of_agent"), [(600, 599), (0, 0)])
+def test_agent_ends_just_within_the_pods_grace_period(of_pod, of_agent):
+    spec = pod(job(terminationGracePeriodSeconds=of_pod))["spec"]
+    assert spec["terminationGracePeriodSeconds"] == of_pod
+    assert agent_config(spec["containers"][0]).grace_seconds == of_agent
+
+
+@pytest.mark.parametrize(
+    ("fields", "added"),
+    [
+        ({}, True),
+        ({"hostIPC": True}, False),
+        ({"containers": [TRAINER | {"volumeMounts": [{"mountPath": "/dev/shm/"}]}]}, False),
+    ],
+)
+def test_shared_memory_is_added_unless_there_is_some(fields, added):
+    volumes = pod(job(**fields))["spec"]["volumes"]
+    assert any(each.get("emptyDir") == {"medium": "Memory"} for each in volumes) is added
+
+
+def test_pod_on_the_hosts_network_can_resolve_the_operator():
+    assert pod(job(hostNetwork=True))["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
+
+
+def test_init_container_is_not_root_in_a_pod_that_is():
+    (init,) = pod(job(securityContext={"runAsUser": 0}))["spec"]["initContainers"]
+    assert init["securityContext"]["runAsUser"] > 0
+
+
+def test_shunned_nodes_are_barred_from_each_of_the_users_terms():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [{"key": pool, "operator": "Exists"}]} for pool in "xy"]
+    affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}
+    made = pod(job(affinity=affinity), shun=("a", "b"), dislike=("c",))
+    steering = made["spec"]["affinity"]["nodeAffinity"]
+
+    def not_on(*nodes):  # a field selector takes one value only
+        return [{"key": "metadata.name", "operator": "NotIn", "values": [each]} for each in nodes]
+
+    barred = [term | {"matchFields": not_on("a", "b")} for term in terms]
+    assert steering[required]["nodeSelectorTerms"] == barred
+    (preferred,) = steering["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert preferred["preference"] == {"matchFields": not_on("c")}
+
+
+def test_network_policy_opens_only_declared_ports():
+    closed = manifests.network_policy(job())
+    opened = manifests.network_policy(job(initContainers=[SIDECAR]))
+    own_pods = {"from": [{"podSelector": {"matchLabels": {manifests.JOB_UID_LABEL: "job-uid"}}}]}
+    assert closed["spec"]["ingress"] == [own_pods], "a rule with no ports would open them all"
+    assert opened["spec"]["ingress"] == [own_pods, {"ports": [{"port": 53, "protocol": "UDP"}]}]
+    assert closed["metadata"]["name"] != opened["metadata"]["name"]

@@ -1,0 +1,95 @@
+"""What a Pod's status says about its training container, and who is to blame."""
+
+import pytest
+
+from tests.kube.pods import job, pod
+from trimtab import protocol
+from trimtab_operator.kube import pod_status
+from trimtab_operator.policy.snapshot import Blame
+
+TIME = "2026-01-01T00:00:00Z"
+RUNNING = {"running": {"startedAt": TIME}}
+EVICTION = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
+NO_PYTHON = 'exec: "python": executable file not found in $PATH: unknown'
+
+
+def container(state, name="trainer"):
+    return {"name": name, "image": "my/image", "state": state}
+
+
+def ended(code, **fields):
+    return {"terminated": {"exitCode": code, **fields}}
+
+
+def stored(state=None, deleting=False, **status):
+    raw = pod(shun=("a", "b"))
+    raw["metadata"]["creationTimestamp"] = TIME
+    if deleting:
+        raw["metadata"]["deletionTimestamp"] = TIME
+    raw["status"] = {"containerStatuses": [container(state)] if state else [], **status}
+    return raw
+
+
+def test_new_pod_remembers_how_it_was_made():
+    view = pod_status.view(stored())
+    assert (view.revision, view.shuns) == (job().spec.revision, {"a", "b"})
+    assert (view.node, view.scheduled, view.waiting, view.ending) == (None,) * 4
+
+
+def test_owner_is_the_controlling_job_in_the_pods_namespace():
+    raw = stored()
+    assert pod_status.owner(raw) == ("team", "job-uid")
+    raw["metadata"]["ownerReferences"][0]["controller"] = False
+    assert pod_status.owner(raw) == ("team", None)
+
+
+def test_pod_is_judged_by_its_trainer_even_behind_a_webhooks_sidecar():
+    statuses = [container(RUNNING, "proxy"), container(ended(0))]
+    raw = stored(phase="Running", containerStatuses=statuses)
+    raw["spec"]["containers"].insert(0, {"name": "proxy"})
+    view = pod_status.view(raw)
+    assert (view.exited, view.finished, view.running_since) == (True, False, None)
+
+
+def test_disruption_that_may_be_called_off_ends_nothing():
+    assert pod_status.view(stored(RUNNING, conditions=[EVICTION])).ending is None
+
+
+@pytest.mark.parametrize(
+    ("raw", "reason", "blame"),
+    [
+        (stored(RUNNING, deleting=True), "PodDeleted", Blame.INFRASTRUCTURE),
+        (stored(ended(137), conditions=[EVICTION]), EVICTION["reason"], Blame.INFRASTRUCTURE),
+        (stored(ended(137, reason="OOMKilled")), "OOMKilled", Blame.UNKNOWN),
+        (stored(ended(1)), "PodFailed", Blame.UNKNOWN),
+        (stored(ended(protocol.EXIT_PYTHON_TOO_OLD)), "PythonTooOld", Blame.SPEC),
+        (stored(ended(128, reason="StartError", message=NO_PYTHON)), "PythonNotFound", Blame.SPEC),
+        (stored({"waiting": {"message": NO_PYTHON}}), "PythonNotFound", Blame.SPEC),
+        # Here the message is the end of the script's log.
+        (stored(ended(1, reason="Error", message=NO_PYTHON)), "PodFailed", Blame.UNKNOWN),
+        (stored(phase="Failed", reason="OutOfnvidia.com/gpu"), "OutOfnvidiacomgpu", Blame.NODE),
+        (stored(phase="Failed", reason="Evicted"), "Evicted", Blame.UNKNOWN),
+        (
+            stored(phase="Failed", initContainerStatuses=[container(ended(2), "fetch")]),
+            "InitContainerFailed",
+            Blame.UNKNOWN,
+        ),
+    ],
+)
+def test_ending(raw, reason, blame):
+    ending = pod_status.view(raw).ending
+    assert (ending.problem.reason, ending.blame) == (reason, blame)
+
+
+@pytest.mark.parametrize(
+    ("waits_for", "reason"),
+    [
+        ("ContainerCreating", None),
+        ("ErrImagePull", "ImagePullFailed"),
+        ("ImagePullBackOff", "ImagePullFailed"),
+        ("CreateContainerConfigError", "CreateContainerConfigError"),
+    ],
+)
+def test_obstacle(waits_for, reason):
+    waiting = pod_status.view(stored({"waiting": {"reason": waits_for}})).waiting
+    assert (waiting and waiting.reason) == reason
