@@ -52,7 +52,17 @@ def operator(cluster):
 @pytest.fixture
 def namespace(cluster, request):
     """A namespace of the test's own. Afterwards, its pods are gone and the nodes are healthy."""
-    stem = re.sub(r"[^a-z0-9]+", "-", request.node.name.lower().removeprefix("test_"))
+    yield from _namespace(cluster, request.node.name)
+
+
+@pytest.fixture(scope="module")
+def module_namespace(cluster, request):
+    """The same for a whole file, whose jobs can then start side by side."""
+    yield from _namespace(cluster, request.node.path.stem)
+
+
+def _namespace(cluster, name):
+    stem = re.sub(r"[^a-z0-9]+", "-", name.lower().removeprefix("test_"))
     namespace = Namespace(cluster, f"{stem[:30].strip('-')}-{secrets.token_hex(3)}")
     namespace.create()
     namespace.create_volumes()
@@ -68,7 +78,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     fixtures = getattr(item, "funcargs", {})
     if report.failed and call.when != "teardown" and "cluster" in fixtures:
-        namespaces = [fixtures["namespace"]] if "namespace" in fixtures else []
+        namespaces = [each for each in fixtures.values() if isinstance(each, Namespace)]
         if "operator" in item.fixturenames:
             namespaces.append(Namespace(fixtures["cluster"], OPERATOR_NAMESPACE))
         report.sections.append(("nodes", fixtures["cluster"].kubectl("get", "nodes")))

@@ -55,6 +55,10 @@ class Cluster(Kubectl):
         finally:
             run(CLUSTER_SH, *(("thaw", node) if verb == "freeze" else (verb, node, "off")))
 
+    def is_ready(self, node: str) -> bool:
+        conditions = self.get("node", node)["status"]["conditions"]
+        return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+
     def cordoned(self) -> list[str]:
         return self._node_names("--field-selector=spec.unschedulable=true")
 

@@ -53,6 +53,11 @@ class Kubectl:
         ]
         return found
 
+    def events(self, about: str, reason: str) -> list[str]:
+        """The messages of the Events on the object of that name."""
+        selector = f"--field-selector=involvedObject.name={about},reason={reason}"
+        return [event["message"] for event in self.items("events", selector)]
+
     def apply(self, manifest: Object | str, *flags: str) -> None:
         text = manifest if isinstance(manifest, str) else json.dumps(manifest)
         self.kubectl("apply", "--filename=-", *flags, stdin=text)

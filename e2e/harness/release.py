@@ -42,22 +42,36 @@ class Release:
         # A new pod, since the kubelet would restart this one later and later with each kill.
         self.namespace.kubectl("delete", "pod", pod, "--now", "--wait=false")
 
-    def stop(self) -> None:
-        self.namespace.kubectl("scale", "deployment", self.name, "--replicas=0")
-        selector = f"--selector=app.kubernetes.io/instance={self.name}"
-        self.namespace.kubectl("wait", "--for=delete", "pods", selector, "--timeout=1m")
+    def stop(self) -> int:
+        """Scale the operator away, and return its exit code."""
+        pod = self.pod()
+        patch = ("patch", "pod", pod, "--type=merge", "--patch")
+        self.namespace.kubectl(*patch, '{"metadata": {"finalizers": ["e2e.trimtab.dev/exit"]}}')
+        try:
+            self.namespace.kubectl("scale", "deployment", self.name, "--replicas=0")
+            ended = wait_until(
+                "the operator to exit", lambda: self._container(pod)["state"]["terminated"]
+            )
+        finally:
+            self.namespace.kubectl(*patch, '{"metadata": {"finalizers": null}}')
+        return int(ended["exitCode"])
 
     def start(self) -> None:
         self.namespace.kubectl("scale", "deployment", self.name, "--replicas=1")
         self.wait_until_ready()
 
     def wait_until_ready(self) -> None:
+        self.namespace.kubectl("rollout", "status", "deployment", self.name, "--timeout=2m")
         wait_until(
             "the operator to be ready",
-            lambda: self.namespace.get("pod", self.pod())["status"]["containerStatuses"][0],
+            lambda: self._container(self.pod()),
             lambda container: container["ready"],
             timeout=120,
         )
+
+    def _container(self, pod: str) -> Object:
+        status: Object = self.namespace.get("pod", pod)["status"]["containerStatuses"][0]
+        return status
 
     def _helm(self, *args: object) -> None:
         where = f"--namespace={self.namespace.name}"

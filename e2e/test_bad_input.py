@@ -1,0 +1,83 @@
+"""Jobs that cannot work say why, and hold up no other."""
+
+import pytest
+
+from e2e.harness import Ticker, wait_until
+
+BUG = """\
+import os, time
+
+def load_batch():
+    return {}["labels"]
+
+if os.environ["RANK"] == "1":
+    load_batch()
+time.sleep(3600)
+"""
+
+
+@pytest.fixture(scope="module")
+def jobs(operator, module_namespace):
+    """All submitted at once, the good one last."""
+    namespace = module_namespace
+    (namespace.shared / "bug.py").write_text(BUG)
+    namespace.kubectl("create", "quota", "few-gpus", "--hard=requests.nvidia.com/gpu=4")
+    namespace.kubectl("wait", "quota/few-gpus", "--for=jsonpath={.status.hard}")
+    specs = {
+        "no-image": {"container": {"image": "localhost/absent:e2e"}},
+        "no-python": {"python": "python3.99"},
+        "no-node": {"pod": {"nodeSelector": {"pool": "absent"}}},
+        "insecure": {"pod": {"securityContext": {}}},
+        "over-quota": {
+            "processesPerNode": 1,
+            "container": {"resources": {"limits": {"nvidia.com/gpu": 8}}},
+        },
+        "bug": {
+            "nodes": 2,
+            "remediation": {"maxRetries": 2},
+            "container": {"command": ["python", "bug.py"]},
+        },
+        "good": {},
+    }
+    return {name: Ticker(namespace, name, **spec) for name, spec in specs.items()}
+
+
+def test_good_job_succeeds_among_bad_ones(jobs):
+    jobs["good"].finish()
+    jobs["good"].wait_for_phase("Succeeded")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "reason", "cause"),
+    [
+        ("no-image", "PodsReady", "ImagePullFailed", "localhost/absent:e2e"),
+        ("no-python", "Failed", "PythonNotFound", "python3.99"),
+        ("no-node", "PodsReady", "Unschedulable", "node affinity/selector"),
+        ("insecure", "PodsReady", "PodRefused", "violates PodSecurity"),
+        ("over-quota", "PodsReady", "PodRefused", "exceeded quota: few-gpus"),
+    ],
+)
+def test_condition_names_the_cause(jobs, name, kind, reason, cause):
+    assert cause in jobs[name].wait_for_condition(kind, reason)["message"]
+
+
+def test_refused_job_starts_once_the_quota_allows(jobs):
+    job = jobs["over-quota"]
+    job.wait_for_condition("PodsReady", "PodRefused")
+    job.namespace.kubectl("delete", "quota", "few-gpus")
+    assert job.wait_for_phase("Running")["podsNamed"] == 1
+
+
+def test_bug_fails_the_job_with_its_own_traceback_and_blames_no_node(cluster, jobs):
+    job = jobs["bug"]
+    assert "KeyError: 'labels'" in job.wait_for_condition("Failed", "RetriesExhausted")["message"]
+    status = job.status()
+    assert status["lastFailure"]["rank"] == 1
+    assert "in load_batch" in status["lastFailure"]["traceback"]
+    assert (status["restarts"], status["podsNamed"], status["avoidedNodes"]) == (2, 2, [])
+    assert not cluster.cordoned()
+    wait_until(
+        "its pods to end, and stay for their logs",
+        lambda: [pod["status"]["phase"] for pod in job.pods().values()],
+        ["Failed", "Failed"].__eq__,
+    )

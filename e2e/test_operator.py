@@ -1,0 +1,96 @@
+"""The operator's own comings and goings, and whom it talks to."""
+
+import base64
+import contextlib
+import socket
+import ssl
+
+import pytest
+
+from e2e.harness import Ticker, wait_until
+from trimtab import protocol
+
+
+@pytest.fixture(scope="module")
+def jobs(operator, module_namespace):
+    jobs = {name: Ticker(module_namespace, name) for name in ("steady", "deleted", "done", "lost")}
+    for job in jobs.values():
+        job.wait_until_ticking()
+    return jobs
+
+
+def answer_to(operator, token):
+    """The operator's first line to a client with this token. Empty if it hangs up."""
+    secret = operator.namespace.get("secret", f"{operator.name}-tls")
+    tls = ssl.create_default_context(cadata=base64.b64decode(secret["data"]["tls.crt"]).decode())
+    host = f"{operator.name}.{operator.namespace.name}.svc"
+    with (
+        operator.namespace.port_forward(f"service/{operator.name}", 8443) as port,
+        socket.create_connection(("127.0.0.1", port), timeout=30) as tcp,
+        tls.wrap_socket(tcp, server_hostname=host) as connection,
+    ):
+        connection.sendall(protocol.encode(protocol.Hello(token)))
+        with contextlib.suppress(ConnectionError), connection.makefile("rb") as lines:
+            return lines.readline()
+    return b""
+
+
+def test_only_a_jobs_pod_with_our_audience_gets_the_plan(operator, jobs):
+    job = jobs["steady"]
+    namespace, (member,) = job.namespace, job.status()["pods"]
+    # It has the job's labels, but the job does not own it.
+    metadata = {"name": "stranger", "labels": job.pods()[member]["metadata"]["labels"]}
+    spec = namespace.pod_template("true")["spec"] | {"schedulingGates": [{"name": "never"}]}
+    namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+    def answer(pod, *flags):
+        bound = ("--bound-object-kind=Pod", f"--bound-object-name={pod}") if pod else ()
+        return answer_to(
+            operator, namespace.kubectl("create", "token", "default", *bound, *flags).strip()
+        )
+
+    ours = "--audience=trimtab.dev"
+    assert protocol.decode(answer(member, ours), protocol.Plan).pods == (member,)
+    assert not answer(member)
+    assert not answer(member, "--audience=another")
+    assert not answer("stranger", ours)
+    assert not answer(None, ours)
+    namespace.kubectl("delete", "pod", "stranger")
+
+
+def test_jobs_go_on_while_the_operator_is_away(operator, jobs):
+    steady, namespace = jobs["steady"], jobs["steady"].namespace
+    (pod,), before = steady.status()["pods"], steady.get()
+    try:
+        assert operator.stop() == 0, "it exits on SIGTERM, within its short grace period"
+        ticks = steady.log(pod).count("tick")
+        jobs["done"].finish()
+        namespace.kubectl("delete", "pod", *jobs["lost"].status()["pods"], "--wait=false")
+        namespace.kubectl("delete", "tj", "deleted", "--timeout=30s")
+        wait_until("the deleted job's pods to go", jobs["deleted"].pods, lambda pods: not pods)
+        wait_until("more ticks", lambda: steady.log(pod).count("tick") > ticks + 2)
+    finally:
+        operator.start()
+
+    jobs["done"].wait_for_phase("Succeeded")
+    jobs["lost"].wait_for_restart()
+    assert jobs["lost"].remedies() == [("ReplacePod", "PodDeleted")]
+    assert steady.get() == before
+
+
+def test_upgrade_to_an_unreachable_prometheus_shows_and_disturbs_nothing(operator, jobs):
+    job = jobs["steady"]
+    before, old_operator = job.status(), operator.pod()
+    try:
+        operator.install("--set=prometheus.url=http://127.0.0.1:1")
+        condition = job.wait_for_condition("TelemetryAvailable", "PrometheusUnreachable")
+        assert "prometheus.url" in condition["message"]
+        assert operator.pod() != old_operator
+        # Its agent has found the new operator, and trusts it.
+        job.finish()
+        after = job.wait_for_phase("Succeeded")
+    finally:
+        operator.install()
+        operator.wait_until_ready()
+    assert (after["pods"], after["restarts"]) == (before["pods"], 0)
+    assert job.log(after["pods"][0]).count("starts with") == 1
