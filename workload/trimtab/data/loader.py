@@ -1,0 +1,98 @@
+"""The loader: any rank's micro-batches of any step, at any world size, in any sequence."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from trimtab.data.device import to_device
+from trimtab.data.fetch import Fetcher, generators_preserved
+from trimtab.data.order import Order, require_at_least, shares, spans, split
+from trimtab.data.pool import Pool
+
+_CPU = torch.device("cpu")
+
+
+class MicroBatch(NamedTuple):
+    """A collated batch on the loader's device, and the number of samples in it."""
+
+    data: Any
+    size: int
+
+
+class Loader:
+    """Reads a map-style dataset. It keeps no position, so it has nothing to save or to rewind.
+
+    Make it before any process group: its workers are forked here, and would otherwise hold the
+    group's sockets open. Use it from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        global_batch_size: int,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        num_workers: int = 0,
+        device: torch.device = _CPU,
+    ) -> None:
+        require_at_least(1, global_batch_size=global_batch_size)
+        require_at_least(0, num_workers=num_workers)
+        self.global_batch_size = global_batch_size
+        self.device = torch.device(device)
+        order = Order(_length(dataset), shuffle, operator.index(seed))
+        self._fetch = Fetcher(dataset, collate_fn or default_collate, order)
+        self._pool = Pool(self._fetch, num_workers) if num_workers else None
+        self._closed = False
+
+    def micro_batches(
+        self, step: int, rank: int, world: int, micro_batch_size: int, count: int | None = None
+    ) -> Iterator[MicroBatch]:
+        """This rank's share of a step (from 0), cut as `order.split` says. May be left halfway."""
+        require_at_least(0, step=step, rank=rank)
+        require_at_least(1, world=world)
+        if rank >= world:
+            raise ValueError(f"rank {rank} is outside a world of {world}")
+        share = spans(step * self.global_batch_size, shares(self.global_batch_size, world))[rank]
+        return self._load(share.start, split(len(share), micro_batch_size, count))
+
+    def close(self) -> None:
+        """Stop the workers. Dropping the loader, or exiting, does too."""
+        self._closed = True
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+    def _load(self, start: int, sizes: list[int]) -> Iterator[MicroBatch]:
+        for number, span in enumerate(spans(start, sizes)):
+            if self._closed:
+                raise RuntimeError("the loader is closed")
+            if self._pool:
+                upcoming = itertools.islice(self._onwards(start, sizes), number + 1, None)
+                data = self._pool.get(span, upcoming)
+            else:
+                with generators_preserved():
+                    data = self._fetch(span)
+            yield MicroBatch(to_device(data, self.device), len(span))
+
+    def _onwards(self, start: int, sizes: list[int]) -> Iterator[range]:
+        """This rank's spans in this step and all later ones, if the layout stays as it is."""
+        for position in itertools.count(start, self.global_batch_size):
+            yield from spans(position, sizes)
+
+
+def _length(dataset: Any) -> int:
+    map_style = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or not map_style:
+        raise TypeError(
+            f"{type(dataset).__name__} is not a map-style dataset: to share out a step at any "
+            "world size Trimtab needs __len__ and __getitem__, so an IterableDataset will not do"
+        )
+    if len(dataset) == 0:
+        raise ValueError("the dataset is empty")
+    return len(dataset)

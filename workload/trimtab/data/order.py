@@ -1,0 +1,94 @@
+"""Which samples each step trains on, and how they are divided. Pure.
+
+Epochs are laid end to end to make one endless stream, and step n takes positions
+[n * B, (n + 1) * B) of it. A checkpoint therefore records nothing about data but its step, and
+relies on this order never changing: the tests pin it.
+"""
+
+from dataclasses import dataclass
+from hashlib import blake2b
+from math import isqrt
+
+# A Feistel network mixes slowly on a small square, hence a least side and more rounds than the
+# textbook four. With these, the tests cannot tell the orders of 2 to 5 samples from uniform.
+_ROUNDS = 10
+_LEAST_SIDE = 4
+
+
+@dataclass(frozen=True)
+class Order:
+    """The stream of samples that a dataset of `length` gives."""
+
+    length: int
+    shuffle: bool = True
+    seed: int = 0
+
+    def sample(self, position: int) -> tuple[int, int]:
+        """The dataset index at a position of the stream, and the 64-bit seed to fetch it with."""
+        epoch, index = divmod(position, self.length)
+        if self.shuffle:
+            index = self._permute(epoch, index)
+        return index, _hash(b"sample %d %d %d" % (self.seed, epoch, index))
+
+    def collate_seed(self, span: range) -> int:
+        """The 64-bit seed to collate the samples at these positions with."""
+        return _hash(b"collate %d %d %d" % (self.seed, span.start, span.stop))
+
+    def _permute(self, epoch: int, index: int) -> int:
+        """Permute a square that covers the dataset, again and again until we land inside it."""
+        side = max(_LEAST_SIDE, isqrt(self.length - 1) + 1)
+        side += side % 2  # An odd side could give even permutations only.
+        key = b"order %d %d %d" % (self.seed, epoch, self.length)
+        while True:
+            row, column = divmod(index, side)
+            for turn in range(_ROUNDS):
+                row, column = column, (row + _hash(b"%b %d %d" % (key, turn, column))) % side
+            index = row * side + column
+            if index < self.length:
+                return index
+
+
+def shares(total: int, parts: int) -> list[int]:
+    """Divide `total` as evenly as possible, larger shares first. Some may be zero."""
+    require_at_least(0, total=total)
+    require_at_least(1, parts=parts)
+    share, extra = divmod(total, parts)
+    return [share + 1] * extra + [share] * (parts - extra)
+
+
+def split(share: int, micro_batch_size: int, count: int | None = None) -> list[int]:
+    """The sizes of the fewest balanced micro-batches of at most `micro_batch_size`.
+
+    Ranks that must run in lockstep pass `count`, and get exactly that many whatever their size.
+    No micro-batch is empty, so an empty share has none.
+    """
+    require_at_least(0, share=share)
+    require_at_least(1, micro_batch_size=micro_batch_size)
+    if share == 0:
+        return []
+    if count is None:
+        return shares(share, -(-share // micro_batch_size))
+    require_at_least(1, count=count)
+    if count > share:
+        raise ValueError(f"cannot make {count} micro-batches from a share of {share} samples")
+    return shares(share, count)
+
+
+def spans(start: int, sizes: list[int]) -> list[range]:
+    """Consecutive runs of positions with these sizes, from `start`."""
+    runs = []
+    for size in sizes:
+        runs.append(range(start, start + size))
+        start += size
+    return runs
+
+
+def require_at_least(least: int, **values: int) -> None:
+    """Refuse, by its name, a value that is too small or is no integer."""
+    for name, value in values.items():
+        if not hasattr(value, "__index__") or value < least:
+            raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def _hash(text: bytes) -> int:
+    return int.from_bytes(blake2b(text, digest_size=8).digest(), "little")
