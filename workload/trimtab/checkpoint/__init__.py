@@ -1,0 +1,1 @@
+"""Checkpoints in torch.distributed.checkpoint's format, written in the background."""

@@ -1,0 +1,129 @@
+"""The files of torch.distributed.checkpoint, without its collectives.
+
+A `.distcp` file is a run of `torch.save` archives, one for each chunk of a tensor and each other
+value. `.metadata` is a pickled index of them.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from trimtab.checkpoint import files
+from trimtab.checkpoint.files import Digest
+from trimtab.checkpoint.folder import CheckpointError
+from trimtab.state import HOLE, Skeleton, Slice, TreePath, dotted, map_leaves
+
+
+class Item(NamedTuple):
+    """One archive in a `.distcp` file."""
+
+    name: str
+    file: str
+    position: int
+    length: int
+    offset: tuple[int, ...] | None = None  # for a chunk of a tensor
+    shape: tuple[int, ...] = ()
+
+
+def write_data(
+    path: Path, slices: dict[str, Slice], skeleton: Skeleton | None
+) -> tuple[list[Item], Digest]:
+    """One rank passes the skeleton, and so writes the values that are not tensors."""
+    items = []
+    with files.create(path) as sink:
+        for name, piece in slices.items():
+            place = sink.save(piece.tensor)
+            items.append(Item(name, path.name, *place, piece.offset, tuple(piece.tensor.shape)))
+        for name, (_, value) in (_flatten(skeleton) if skeleton else {}).items():
+            if value is not HOLE:
+                items.append(Item(name, path.name, *sink.save(value)))
+    return items, sink.digest
+
+
+def encode_metadata(skeleton: Skeleton, items: Iterable[Item]) -> bytes:
+    """Raises unless the items hold every element of every tensor."""
+    by_name: dict[str, dict[tuple[int, ...] | None, Item]] = {}
+    for item in items:  # of replicas of one shard, the first is taken
+        offset = None if item.offset is None else tuple(item.offset)
+        by_name.setdefault(item.name, {}).setdefault(offset, item)
+
+    metadata = Metadata({}, planner_data={}, storage_data={})
+    for name, (path, value) in _flatten(skeleton).items():
+        source = skeleton.ties.get(name, name)
+        found = by_name.get(source, {})
+        metadata.planner_data[name] = path
+        for offset, item in found.items():
+            place = _StorageInfo(item.file, item.position, item.length)
+            metadata.storage_data[MetadataIndex(name, offset)] = place
+        if value is not HOLE:
+            metadata.state_dict_metadata[name] = BytesStorageMetadata()
+            continue
+        spec = skeleton.specs[source]
+        chunks = [
+            ChunkStorageMetadata(torch.Size(offset or ()), torch.Size(item.shape))
+            for offset, item in found.items()
+        ]
+        if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(spec.shape):
+            raise CheckpointError(f"the ranks' slices do not add up to {name}")
+        metadata.state_dict_metadata[name] = TensorStorageMetadata(
+            TensorProperties(spec.dtype), torch.Size(spec.shape), chunks
+        )
+    return pickle.dumps(metadata)
+
+
+def read_into(folder: Path, slices: dict[str, Slice]) -> None:
+    """Fill each slice from the chunks that overlap it, however they were cut."""
+    metadata = FileSystemReader(folder).read_metadata()
+    for name, piece in slices.items():
+        stored = metadata.state_dict_metadata[name]
+        assert isinstance(stored, TensorStorageMetadata)
+        for chunk in stored.chunks:
+            if overlap := _overlap(piece, chunk):
+                in_piece, in_chunk = overlap
+                place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+                with (folder / place.relative_path).open("rb") as stream:
+                    stream.seek(place.offset)
+                    tensor = torch.load(io.BytesIO(stream.read(place.length)), weights_only=True)
+                piece.tensor[in_piece].copy_(tensor[in_chunk])
+
+
+def _overlap(
+    piece: Slice, chunk: ChunkStorageMetadata
+) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    in_piece, in_chunk = [], []
+    sides = zip(piece.offset, piece.tensor.shape, chunk.offsets, chunk.sizes, strict=True)
+    for ours, our_size, theirs, their_size in sides:
+        start, end = max(ours, theirs), min(ours + our_size, theirs + their_size)
+        if start >= end:
+            return None
+        in_piece.append(slice(start - ours, end - ours))
+        in_chunk.append(slice(start - theirs, end - theirs))
+    return tuple(in_piece), tuple(in_chunk)
+
+
+def _flatten(skeleton: Skeleton) -> dict[str, tuple[TreePath, Any]]:
+    leaves: dict[str, tuple[TreePath, Any]] = {}
+
+    def note(path: TreePath, leaf: Any) -> None:
+        if leaf is HOLE or dotted(path) not in leaves:
+            leaves[dotted(path)] = path, leaf
+
+    map_leaves(note, skeleton.tree)
+    return leaves

@@ -1,0 +1,322 @@
+"""A worker's training state, as slices of named global tensors.
+
+The state is one tree, `{"model", "optimizer", "extras", "step"}`, and a tensor's name is its dotted
+path there. Peers and checkpoints both move it in three steps: the receiver calls `prepare` with the
+donor's skeleton, fills the tensors that it gets, and calls `adopt`. Nothing here communicates.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+TreePath = tuple[str | int, ...]
+HOLE = ...  # stands for a tensor in a skeleton's tree
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class StateError(ValueError):
+    """The state cannot be captured, or does not fit this script."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The part of a global tensor that this worker holds. It need not be contiguous."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]  # of the global tensor
+    offset: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Live tensors, not copies: they hold this step's values only until training goes on."""
+
+    skeleton: bytes
+    slices: dict[str, Slice]
+    step: int
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    on_cpu: bool
+    sharded: bool  # one shard may be the whole tensor, so a slice cannot tell
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """All but the tensors' values. Checkpoints keep it, so its fields are part of their format."""
+
+    tree: dict[str, Any]
+    specs: dict[str, Spec]
+    ties: dict[str, str]  # a tied parameter's further names, each to its first
+    requires_grad: dict[str, bool]
+
+    def encode(self) -> bytes:
+        specs = {name: tuple(spec) for name, spec in self.specs.items()}
+        torch.save(vars(self) | {"specs": specs}, stream := io.BytesIO())
+        return stream.getvalue()
+
+    @classmethod
+    def decode(cls, data: bytes, device: torch.device | str = "cpu") -> Skeleton:
+        """Extras may hold any object, so the data is trusted like code."""
+
+        def place(storage: Any, origin: str) -> Any:  # of tensors inside such objects
+            return storage if origin == "cpu" else storage.to(device=torch.device(device))
+
+        fields = torch.load(io.BytesIO(data), place, weights_only=False)
+        specs = {name: Spec(*spec) for name, spec in fields.pop("specs").items()}
+        return cls(specs=specs, **fields)
+
+
+class TrainingState:
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, extras: Mapping[str, Stateful]
+    ) -> None:
+        self.step = 0  # steps committed
+        self._model, self._optimizer, self._extras = _unwrap(model), optimizer, dict(extras)
+        for name, extra in self._extras.items():
+            for method in ("state_dict", "load_state_dict"):
+                if not callable(getattr(extra, method, None)):
+                    raise StateError(f"state[{name!r}], a {type(extra).__name__}, has no {method}")
+        self._survey()
+
+    def capture(self) -> Capture:
+        skeleton, tensors = self._survey()
+        slices = {name: _slice(tensor) for name, tensor in tensors.items()}
+        return Capture(skeleton.encode(), slices, self.step)
+
+    def prepare(self, skeleton: bytes) -> Capture:
+        """Where to receive a donor's tensors. Filling them overwrites this worker's own state."""
+        theirs, live, patterns = self._compare(skeleton)
+        slices, taken = {}, set()
+        for name, spec in theirs.specs.items():
+            tensor = live.get(name)
+            # Tensors that share memory here may have parted ways at the donor.
+            if tensor is None or (_memory(tensor) in taken and not name.startswith("model.")):
+                tensor = self._allocate(spec, patterns.get(name))
+            taken.add(_memory(tensor))
+            slices[name] = _slice(tensor)
+        return Capture(skeleton, slices, theirs.tree["step"])
+
+    @torch.no_grad()
+    def adopt(self, capture: Capture) -> None:
+        """Take over what `prepare` returned, once its tensors are filled."""
+        theirs, _, patterns = self._compare(capture.skeleton)
+
+        def fill(path: TreePath, leaf: Any) -> Any:
+            if leaf is not HOLE:
+                return leaf
+            name = theirs.ties.get(dotted(path), dotted(path))
+            return _distribute(capture.slices[name].tensor, patterns.get(name))
+
+        tree = map_leaves(fill, theirs.tree)
+        weights = self._model.state_dict()  # for its keys, and its modules' versions
+        weights.update({key: tree["model"][_plain(key)] for key in weights})
+        self._model.load_state_dict(weights)
+        for name, parameter in self._parameters().items():
+            parameter.requires_grad_(theirs.requires_grad[name])
+        self._load_optimizer(tree["optimizer"])
+        for name, extra in self._extras.items():
+            extra.load_state_dict(tree["extras"][name])
+        self.step = capture.step
+
+    @property
+    def _device(self) -> torch.device:
+        devices = (parameter.device for parameter in self._model.parameters())
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        return {_plain(name): parameter for name, parameter in self._model.named_parameters()}
+
+    def _optimized(self) -> list[str]:
+        """The names of the optimizer's parameters, in the order by which it numbers them."""
+        names = {id(parameter): name for name, parameter in self._parameters().items()}
+        parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
+        for parameter in parameters:
+            if id(parameter) not in names:
+                raise StateError(
+                    f"the optimizer has a parameter of shape {tuple(parameter.shape)} that is not "
+                    "in the model: put all that trains in one module, and make the optimizer last"
+                )
+        return [names[id(parameter)] for parameter in parameters]
+
+    def _survey(self) -> tuple[Skeleton, dict[str, Tensor]]:
+        weights = self._model.state_dict(keep_vars=True)  # first: it makes FSDP2 reshard
+        tree = {
+            "model": {_plain(key): value for key, value in weights.items()},
+            "optimizer": _rekey(self._optimizer.state_dict(), dict(enumerate(self._optimized()))),
+            "extras": {name: extra.state_dict() for name, extra in self._extras.items()},
+            "step": self.step,
+        }
+        tensors: dict[str, Tensor] = {}
+        ties: dict[str, str] = {}
+        first_names: dict[int, str] = {}
+
+        def extract(path: TreePath, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
+                return leaf
+            if (name := dotted(path)) in tensors:
+                raise StateError(f"two tensors are both named {name}")
+            tieable = path[0] == "model" and isinstance(leaf, nn.Parameter)
+            if tieable and first_names.setdefault(id(leaf), name) != name:
+                ties[name] = first_names[id(leaf)]
+            else:
+                tensors[name] = leaf
+            return HOLE
+
+        tree = map_leaves(extract, tree)
+        specs = {
+            name: Spec(tensor.dtype, tuple(tensor.shape), tensor.is_cpu, _is_sharded(tensor))
+            for name, tensor in tensors.items()
+        }
+        requires_grad = {name: each.requires_grad for name, each in self._parameters().items()}
+        return Skeleton(tree, specs, ties, requires_grad), tensors
+
+    def _compare(self, skeleton: bytes) -> tuple[Skeleton, dict[str, Tensor], dict[str, Tensor]]:
+        """Their skeleton; our tensors that fit it; and whose layout each of theirs is to take."""
+        theirs, (ours, tensors) = Skeleton.decode(skeleton, self._device), self._survey()
+        _require_match(_outline(theirs), _outline(ours))
+        live = {
+            name: tensors[name]
+            for name, spec in theirs.specs.items()
+            if name in tensors and (ours.specs[name][:2] == (spec.dtype, spec.shape))
+        }
+        patterns, parameters = dict(live), self._parameters()
+
+        def follow_parameter(path: TreePath, leaf: Any) -> None:
+            if leaf is HOLE and (parameter := parameters.get(str(path[2]))) is not None:
+                name = dotted(path)
+                if parameter.ndim and theirs.specs[name].shape == parameter.shape:
+                    patterns.setdefault(name, parameter)
+
+        map_leaves(follow_parameter, theirs.tree["optimizer"]["state"], ("optimizer", "state"))
+        return theirs, live, patterns
+
+    def _allocate(self, spec: Spec, pattern: Tensor | None) -> Tensor:
+        if pattern is not None:
+            return torch.empty_like(pattern, dtype=spec.dtype)
+        device = "cpu" if spec.on_cpu else self._device
+        return torch.empty(spec.shape, dtype=spec.dtype, device=device)
+
+    def _load_optimizer(self, saved: dict[str, Any]) -> None:
+        numbered = _rekey(saved, {name: number for number, name in enumerate(self._optimized())})
+        for group in numbered["param_groups"]:
+            group["params"].sort()  # torch pairs them with its own by position
+        self._optimizer.load_state_dict(numbered)
+        # That cast the state to each parameter's dtype, so it would no longer equal the donor's.
+        for name, parameter in self._parameters().items():
+            loaded = self._optimizer.state.get(parameter, {})
+            loaded.update({k: v for k, v in saved["state"].get(name, {}).items() if k in loaded})
+
+
+def dotted(path: TreePath) -> str:
+    return ".".join(map(str, path))
+
+
+def map_leaves(change: Callable[[TreePath, Any], Any], node: Any, path: TreePath = ()) -> Any:
+    """A copy of a tree, with paths as torch.distributed.checkpoint gives them."""
+    if not _is_branch(node):
+        return change(path, node)
+    if isinstance(node, dict):
+        result = copy.copy(node)  # a Counter stays one
+        for key, value in node.items():
+            result[key] = map_leaves(change, value, (*path, str(key)))
+        return result
+    items = [map_leaves(change, value, (*path, index)) for index, value in enumerate(node)]
+    return getattr(node, "_make", type(node))(items)
+
+
+def _is_branch(node: Any) -> bool:
+    if isinstance(node, list | tuple):
+        return any(item is HOLE or isinstance(item, Tensor) or _is_branch(item) for item in node)
+    return isinstance(node, dict)
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    if isinstance(model, DistributedDataParallel):
+        return _unwrap(model.module)
+    return _unwrap(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _rekey(optimizer: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
+    """An optimizer's state_dict, with names for its parameters' numbers or the reverse."""
+    state = {keys.get(key, key): value for key, value in optimizer["state"].items() if value != {}}
+    order = [key for key in keys.values() if key in state]  # not that of their first gradients
+    groups = [
+        group | {"params": [keys[key] for key in group["params"]]}
+        for group in optimizer["param_groups"]
+    ]
+    return optimizer | {"state": dict.fromkeys(order) | state, "param_groups": groups}
+
+
+def _outline(skeleton: Skeleton) -> dict[str, str]:
+    """What two workers must have in common for one to take the other's state."""
+    outline = {f"state[{name!r}]": "present" for name in skeleton.tree["extras"]}
+    for key in skeleton.tree["model"]:
+        name = f"model.{key}"
+        if name in skeleton.ties:
+            outline[name] = f"tied to {skeleton.ties[name]}"
+        elif (spec := skeleton.specs.get(name)) and not key.endswith("_extra_state"):
+            outline[name] = f"{spec.dtype} of shape {spec.shape}"
+        else:
+            outline[name] = "present"
+    for number, group in enumerate(skeleton.tree["optimizer"]["param_groups"]):
+        outline[f"optimizer group {number}"] = "present"
+        outline |= {f"the optimizer's {name}": f"in group {number}" for name in group["params"]}
+    return outline
+
+
+def _require_match(theirs: dict[str, str], ours: dict[str, str]) -> None:
+    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+        name, *others = differing
+        raise StateError(
+            f"the saved state does not match this script: {name} is {theirs.get(name, 'absent')} "
+            f"there and {ours.get(name, 'absent')} here"
+            + (f"; {len(others)} more differ: {reprlib.repr(others)}" if others else "")
+        )
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and not all(p.is_replicate() for p in tensor.placements)
+
+
+def _slice(tensor: Tensor) -> Slice:
+    if not isinstance(tensor, DTensor):
+        return Slice(tensor.detach(), tuple(tensor.shape), (0,) * tensor.ndim)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise StateError("the state holds a DTensor that is yet to be reduced: redistribute it")
+    (chunk,) = tensor.__create_chunk_list__()
+    with torch.no_grad():
+        return Slice(tensor.to_local().detach(), tuple(tensor.shape), tuple(chunk.offsets))
+
+
+def _distribute(local: Tensor, pattern: Tensor | None) -> Tensor:
+    if not isinstance(pattern, DTensor):
+        return local
+    return DTensor.from_local(
+        local, pattern.device_mesh, pattern.placements, shape=pattern.shape, stride=pattern.stride()
+    )
+
+
+def _memory(tensor: Tensor) -> int:
+    return _slice(tensor).tensor.untyped_storage().data_ptr()
