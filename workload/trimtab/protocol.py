@@ -14,6 +14,7 @@ import dataclasses
 import enum
 import functools
 import json
+import reprlib
 import types
 import typing
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ HEARTBEAT_SECONDS = 1.0
 CONFIG_VARIABLE = "TRIMTAB_AGENT"
 ADDRESS_VARIABLE = "TRIMTAB_POD_IP"
 POD_VARIABLE = "TRIMTAB_POD"
+# In a local run: the descriptor of a pipe that closes when the run dies, however it dies.
+LIFELINE_VARIABLE = "TRIMTAB_LIFELINE"
 
 # An agent that cannot start exits with one of these, after a last line that gives the cause.
 EXIT_BAD_COMMAND = 64
@@ -145,11 +148,15 @@ def decode(line: bytes | str, *kinds: type[Message]) -> Message:
     if not isinstance(body, dict):
         raise ProtocolError("not a JSON object")
     if body.get("version") != VERSION:
-        raise ProtocolError(f"protocol version {body.get('version')!r:.20}, expected {VERSION}")
+        raise ProtocolError(f"protocol version {_show(body.get('version'))}, expected {VERSION}")
     for kind in kinds:
         if body.get("kind") == kind.__name__:
             return typing.cast(Message, _convert(body, kind, kind.__name__))
-    raise ProtocolError(f"unexpected message {body.get('kind')!r:.40}")
+    raise ProtocolError(f"unexpected message {_show(body.get('kind'))}")
+
+
+def _show(value: Any) -> str:
+    return reprlib.repr(value)[:40]  # `repr` would overflow the stack on what `json` just admits
 
 
 _field_types = functools.cache(typing.get_type_hints)
@@ -173,7 +180,7 @@ def _convert(value: Any, kind: Any, path: str) -> Any:
         return value.encode(errors="replace").decode()  # JSON admits lone surrogates
     if kind is bool and type(value) is bool:
         return value
-    raise ProtocolError(f"{path}: bad value {value!r:.40}")
+    raise ProtocolError(f"{path}: bad value {_show(value)}")
 
 
 def _convert_fields(body: dict[str, Any], kind: Any, path: str) -> Any:

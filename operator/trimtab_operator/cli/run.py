@@ -1,9 +1,9 @@
 """`trimtab run`."""
 
-import contextlib
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -40,8 +40,7 @@ def conclude(status: Status) -> int:
 
 class _Printer:
     def on_output(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # as under `| head`; the log files have it all
-            print(line, end="", flush=True)
+        _write(sys.stdout, line)
 
     def on_status(self, before: Status, after: Status) -> None:
         for decision in after.decisions_since(before):
@@ -49,5 +48,14 @@ class _Printer:
 
 
 def _say(message: str) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        print(f"[trimtab] {message}", file=sys.stderr, flush=True)
+    _write(sys.stderr, f"[trimtab] {message}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """Neither the run nor its exit code depends on the terminal: the log files have it all."""
+    try:
+        stream.write(text.encode(stream.encoding, "replace").decode(stream.encoding))
+        stream.flush()
+    except OSError:  # as under `| head`. Python would flush the stream again as it exits, and fail.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -63,6 +63,8 @@ class Machine:
         self._controller = Controller(self)
         self._port = await self._controller.endpoint.listen(LOOPBACK, 0)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+                continue  # under nohup
             asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
         self._wake()
         try:

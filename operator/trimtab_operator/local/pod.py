@@ -22,6 +22,7 @@ from trimtab_operator.control import launch
 from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
 
 LOOPBACK = "127.0.0.1"
+_KILL_SECONDS = 10.0
 _DELETED = Ending(Problem("PodDeleted", "was deleted"), Blame.INFRASTRUCTURE)
 
 
@@ -47,6 +48,8 @@ class LocalPod:
             protocol.ADDRESS_VARIABLE: LOOPBACK,
         }
         reader, writer = os.pipe()  # not asyncio's, with which `wait` outlasts the agent's orphans
+        lifeline, self._lifeline = os.pipe()
+        variables[protocol.LIFELINE_VARIABLE] = str(lifeline)
         try:
             self._process = await asyncio.create_subprocess_exec(
                 *command,
@@ -55,6 +58,7 @@ class LocalPod:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=writer,
                 stderr=writer,
+                pass_fds=[lifeline],
                 start_new_session=True,  # Ctrl-C is for the run, which stops its pods in order
             )
         except OSError:
@@ -63,6 +67,7 @@ class LocalPod:
             return
         finally:
             os.close(writer)
+            os.close(lifeline)
         self._update(running_since=time.time())
         self._watcher = asyncio.create_task(self._watch(self._process, reader, log))
 
@@ -75,7 +80,7 @@ class LocalPod:
         if self._process:
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
-            await self._watcher
+            await asyncio.shield(self._watcher)  # a cancelled pass must not end the clean-up
 
     async def _watch(self, process: asyncio.subprocess.Process, output: int, log: Path) -> None:
         copying = asyncio.create_task(self._copy_output(output, log))
@@ -90,10 +95,12 @@ class LocalPod:
         transport, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(output, "rb")
         )
-        with contextlib.closing(transport), log.open("ab", buffering=0) as file:
+        with contextlib.closing(transport):
             partial = b""
             while data := await reader.read(1 << 16):
-                file.write(data)
+                # A lost log must not end the training.
+                with contextlib.suppress(OSError), log.open("ab") as file:
+                    file.write(data)
                 lines = (partial + data).splitlines(keepends=True)
                 partial = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
                 for line in lines:
@@ -101,6 +108,7 @@ class LocalPod:
                     self._on_output(self._last_lines[-1])
 
     def _end(self, ending: Ending) -> None:
+        os.close(self._lifeline)
         self._update(ending=self.view.ending or ending, exited=True, finished=True)
 
     def _update(self, **changes: object) -> None:
@@ -133,12 +141,26 @@ def _expand(text: str, variables: Mapping[str, str]) -> str:
 
 def _kill_leftovers(pod: str) -> None:
     """A container's processes end with its first. Ours are known by their environment."""
-    leftovers = [
-        process
-        for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get(protocol.POD_VARIABLE) == pod
-    ]
-    for process in leftovers:
+    deadline, killed = time.monotonic() + _KILL_SECONDS, set[psutil.Process]()
+    # Again and again, for those forked meanwhile. The dying have lost their environment already.
+    while killed := {each for each in killed | _processes_of(pod) if _kill(each)}:
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.01)
+
+
+def _processes_of(pod: str) -> set[psutil.Process]:
+    found = set()
+    for pid in psutil.pids():  # `process_iter` shares its results between threads
         with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(leftovers, timeout=1)
+            if (process := psutil.Process(pid)).environ().get(protocol.POD_VARIABLE) == pod:
+                found.add(process)
+    return found
+
+
+def _kill(process: psutil.Process) -> bool:
+    """Whether it may still be alive."""
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

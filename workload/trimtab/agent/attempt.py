@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 import time
 
 from trimtab.agent import failures, processes
-from trimtab.agent.messages import Activity, Exited, Raised, Spawned, Start
+from trimtab.agent.messages import Activity, Exited, Exiting, Raised, Spawned, Start
 from trimtab.protocol import Cause, Failure, Report, State
 
 _STOPPED_SECONDS = 3.0  # profilers stop a process too, but only for a moment
@@ -19,6 +20,7 @@ class Attempt:
         self.spawned = False
         self._alive: dict[int, int | None] = {}  # ranks by PID; None for a wrapper
         self._failures: dict[int | None, Failure] = {}  # by rank
+        self._exiting: dict[int | None, Failure] = {}  # announced, by rank; the exit tells more
         self._failed_at: float | None = None
         self._stopped_since: dict[int, float] = {}
         self._terminated = False
@@ -29,13 +31,16 @@ class Attempt:
     def ended(self) -> bool:
         return self.spawned and not self._alive
 
-    def note(self, message: Spawned | Exited | Raised | Activity) -> None:
+    def note(self, message: Spawned | Exited | Exiting | Raised | Activity) -> None:
         if message.plan != self.start.plan.number:
             return
         match message:
             case Spawned():
                 self.spawned = True
                 self._alive.update(zip(message.pids, message.ranks or [None], strict=True))
+                if self._terminated:  # a nested launcher was forking these at the time
+                    for pid in message.pids:
+                        processes.send_signal(pid, signal.SIGTERM)
             case Activity(collective=True):
                 self._collective_at = time.monotonic()
             case Activity():
@@ -44,10 +49,18 @@ class Attempt:
                 failure = failures.from_exception(message.rank, message.summary, message.traceback)
                 self._failures[message.rank] = failure
                 self._fail_at(time.monotonic() + _EXIT_SECONDS)
-            case Exited():
-                rank = self._alive.pop(message.pid, None)
-                if message.code:
-                    self.fail(failures.from_exit(rank, message.code, message.stderr))
+            case Exiting() if message.rank in self._alive.values():
+                failure = failures.from_exit(message.rank, message.code, message.reason)
+                self._exiting[message.rank] = failure
+            case Exited() if message.pid in self._alive:
+                self._note_exit(self._alive.pop(message.pid), message)
+
+    def _note_exit(self, rank: int | None, message: Exited) -> None:
+        failure = failures.from_exit(rank, message.code, message.stderr)
+        if announced := self._exiting.pop(rank, None):
+            failure = dataclasses.replace(failure, time=announced.time)
+        if message.code:
+            self.fail(failure)
 
     def fail(self, failure: Failure) -> None:
         self._failures.setdefault(failure.rank, failure)
@@ -62,6 +75,8 @@ class Attempt:
 
     def inspect(self, tree: list[processes.Process]) -> None:
         """Look for what no process would report of itself."""
+        if self.ended:
+            return
         now, nodes = time.monotonic(), str(len(self.start.plan.pods))
         self._stopped_since = {
             p.pid: self._stopped_since.get(p.pid, now) for p in tree if p.stopped
@@ -95,7 +110,8 @@ class Attempt:
 
     def report(self) -> Report:
         now, plan = time.monotonic(), self.start.plan.number
-        first = min(self._failures.values(), key=lambda each: each.precedence, default=None)
+        known = self._exiting | self._failures
+        first = min(known.values(), key=lambda each: each.precedence, default=None)
         if self._failed_at is not None and self._failed_at <= now:
             return Report(plan, State.FAILED, failure=first, failed_seconds=now - self._failed_at)
         if not self.spawned:

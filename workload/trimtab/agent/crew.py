@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trimtab.agent import environment, failures, processes
+from trimtab.agent import environment, failures, messages, processes
 from trimtab.agent.attempt import Attempt
 from trimtab.agent.command import CommandError, Program
-from trimtab.agent.messages import Activity, Exited, Raised, Ready, Spawned, Start
-from trimtab.protocol import Cause, Failure, ProtocolError, decode, encode
+from trimtab.agent.messages import Activity, Exited, Exiting, Raised, Ready, Spawned, Start
+from trimtab.protocol import EXIT_PYTHON_TOO_OLD, Cause, Failure, ProtocolError, decode, encode
 
 _SPAWN_SECONDS = 10.0
 _KILL_SECONDS = 60.0  # freeing a large GPU context is slow
@@ -37,27 +37,33 @@ class Crew:
         self._nested_pids: list[int] = []
         self._stopping = False
         self._false_starts = 0
+        self._python_too_old = False
         self.attempt: Attempt | None = None
 
     @property
     def ready(self) -> bool:
         return self._launcher is not None
 
-    async def open(self, socket_path: str) -> None:
+    async def open(self) -> None:
         processes.adopt_orphans()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        listener = socket.socket(socket.AF_UNIX)
+        with messages.address() as path:
+            listener.bind(path)
         self._server = await asyncio.start_unix_server(
-            self._listen, socket_path, limit=_MESSAGE_BYTES
+            self._listen, sock=listener, limit=_MESSAGE_BYTES, backlog=socket.SOMAXCONN
         )
         self.keep_launcher()
 
     def keep_launcher(self) -> None:
         """Start a launcher unless there is one."""
         if self._launcher_pid is None:
+            command = self._program.launcher_command()
+            if self._python_too_old:
+                raise CommandError(f"{command[0]} is older than Python 3.10, which Trimtab needs")
             if self._false_starts >= _MAX_FALSE_STARTS:
                 raise LauncherError("the launcher keeps dying as it starts; see its output above")
             self._false_starts += 1
-            command = self._program.launcher_command()
             variables = environment.for_launcher(self._program)
             try:
                 self._launcher_pid = os.posix_spawnp(command[0], command, variables)
@@ -97,20 +103,32 @@ class Crew:
         return self._program.wrapper and len(processes.descendants()) > 1
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        pid, spawned = _peer_pid(writer), None
         # Cancellation comes only as the agent exits, when asyncio would log it as an error.
         with contextlib.suppress(ConnectionError, ProtocolError, asyncio.CancelledError):
             async for line in reader:
-                message: Any = decode(line, Ready, Spawned, Exited, Raised, Activity)
+                message: Any = decode(line, Ready, Spawned, Exited, Exiting, Raised, Activity)
                 if isinstance(message, Ready):
-                    self._greet(message, writer)
+                    self._greet(message, pid, writer)
                 elif self.attempt:
                     self.attempt.note(message)
+                if isinstance(message, Spawned):
+                    spawned = message
                 if not isinstance(message, Activity):
                     self._on_change()
         writer.close()
+        if pid in self._nested_pids:
+            self._lose_nested(pid, spawned)
 
-    def _greet(self, message: Ready, writer: asyncio.StreamWriter) -> None:
-        pid = _peer_pid(writer)
+    def _lose_nested(self, pid: int, spawned: Spawned | None) -> None:
+        """Workers that a nested launcher still had have died with it, which a wrapper may hide."""
+        self._nested_pids.remove(pid)
+        if self.attempt and spawned:
+            for worker in spawned.pids:
+                self.attempt.note(Exited(spawned.plan, worker, -signal.SIGKILL, ""))
+            self._on_change()
+
+    def _greet(self, message: Ready, pid: int, writer: asyncio.StreamWriter) -> None:
         if message.nested:
             self._nested_pids.append(pid)
         elif self._launcher_pid is not None:
@@ -124,6 +142,7 @@ class Crew:
         for pid, code in processes.reap():
             if pid == self._launcher_pid:
                 self._launcher_pid = self._launcher = None
+                self._python_too_old = code == EXIT_PYTHON_TOO_OLD
                 ending = failures.from_exit(None, code, "")
                 if self.attempt:
                     summary = f"the launcher ended: {ending.summary}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from trimtab.agent.command import Program
-from trimtab.agent.messages import PLAN_VARIABLE, Start
+from trimtab.agent.messages import PLAN_VARIABLE, SOCKET_VARIABLE, Start
 from trimtab.protocol import CONFIG_VARIABLE, AgentConfig, decode
 
 
@@ -35,11 +35,12 @@ def for_worker(
         "TORCHELASTIC_RESTART_COUNT": start.plan.restarts,
         "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1,  # the operator decides when to give up
         "TORCHELASTIC_USE_AGENT_STORE": hosted_store,
+        "TORCHELASTIC_ERROR_FILE": f"{os.environ[SOCKET_VARIABLE]}-error-{local_rank}.json",
     }
     return {name: str(value) for name, value in values.items()}
 
 
-def for_wrapper(program: Program, start: Start) -> dict[str, str]:
+def for_wrapper(program: Program, start: Start, job: str) -> dict[str, str]:
     values = _for_pod(program, start) | {
         "NODE_RANK": start.node_rank,
         "PET_NNODES": len(start.plan.pods),
@@ -49,7 +50,7 @@ def for_wrapper(program: Program, start: Start) -> dict[str, str]:
         "PET_MASTER_PORT": start.plan.store_port,
     }
     if program.processes == 1:  # then `sh -c "python train.py"` needs no launcher
-        values |= {"RANK": start.node_rank, "LOCAL_RANK": 0}
+        values |= for_worker(program, start, 0, job, hosted_store=False)
     return {name: str(value) for name, value in values.items()}
 
 

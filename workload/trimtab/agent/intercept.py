@@ -19,9 +19,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trimtab.agent import worker
 from trimtab.agent.command import BOOT, Program, count_processes, split_python
 from trimtab.agent.environment import for_launcher, read_config
-from trimtab.agent.messages import SOCKET_VARIABLE
+from trimtab.agent.messages import PLAN_VARIABLE, SOCKET_VARIABLE
 
 # Set for a wrapper but not for its workers, whose own calls of torchrun are their business.
 _ENABLED = "TRIMTAB_INTERCEPT"
@@ -111,6 +112,11 @@ def _patch_accelerate(module: Any) -> None:
     module.prepare_simple_launcher_cmd_env = prepare
 
 
+def _watch_collectives(_: Any) -> None:
+    """A wrapper may run the script itself, with no launcher that would do this."""
+    worker.start_pulse(int(os.environ[PLAN_VARIABLE]))
+
+
 def _nested(command: list[str], flag: str | None, role: str) -> tuple[list[str], dict[str, str]]:
     interpreter, arguments = split_python(command)
     processes = count_processes(read_config(), flag)
@@ -125,6 +131,7 @@ class _PatchOnImport(importlib.abc.MetaPathFinder):
         self._patches: dict[str, Callable[[Any], None]] = {
             "torch.distributed.launcher.api": _patch_torchrun,
             "accelerate.utils.launch": _patch_accelerate,
+            "torch.distributed.distributed_c10d": _watch_collectives,
         }
 
     def find_spec(

@@ -68,6 +68,7 @@ class Launcher:
         if self._terminated:
             return 128 + signal.SIGTERM
         if self._hosts_store:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is no worker left to wait for
             store.leave(self._plan)
         return 0
 
@@ -93,14 +94,14 @@ class Launcher:
         """The agent is gone. Leave no worker behind, and lose none of their output."""
         for pid in self._children:
             processes.send_signal(-pid, signal.SIGKILL)
-        for stream in self._streams():
+        for stream in self._streams() * 2:  # the last output, then its end
             stream.copy()
         return 1
 
     def _start(self, start: Start) -> None:
         program, self._plan = self._program, start.plan
         if program.wrapper:
-            variables = environment.for_wrapper(program, start) | intercept.environment()
+            variables = environment.for_wrapper(program, start, self._job) | intercept.environment()
             pid = self._spawn(f"node {start.node_rank}", variables, program.arguments)
             self._send(Spawned(start.plan.number, (pid,), ()))
             return
@@ -136,14 +137,17 @@ class Launcher:
         streams = []
         for target, (reader, writer) in pipes.items():
             os.close(writer)
-            streams.append(MarkedStream(reader, target, mark))
+            streams.append(MarkedStream(reader, target, mark, self._program.wrapper))
             self._selector.register(streams[-1], selectors.EVENT_READ)
         self._children[pid] = _Child(self._plan.number, *streams)
         return pid
 
     def _fork(self, name: str) -> int:
         """Fork, and strip the child of all that belongs to the launcher."""
+        # Held back until the child has dropped our handler, which would swallow it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         if pid := os.fork():
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             return pid
         os.setsid()
         processes.die_with_parent(signal.SIGKILL)
@@ -151,6 +155,7 @@ class Launcher:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._agent.close()
         for descriptor in (*self._wakeup, *(stream.fileno() for stream in self._streams())):
             os.close(descriptor)

@@ -13,10 +13,13 @@ _MARKED = re.compile(rb"\[(rank \d+|trimtab)\] ")  # by a launcher further down,
 
 
 class MarkedStream:
-    def __init__(self, source: int, destination: int, mark: str) -> None:
+    def __init__(self, source: int, destination: int, mark: str, wrapper: bool = False) -> None:
         os.set_blocking(source, False)
         self._source, self._destination = source, destination
         self._mark = f"[{mark}] ".encode()
+        self._wrapper = wrapper
+        # A launcher further down has cut its lines already, and none of them may be cut again.
+        self._longest = 4 * _LONGEST_LINE if wrapper else _LONGEST_LINE
         self._partial = b""
         self._tail = b""
         self.ended = False
@@ -40,11 +43,14 @@ class MarkedStream:
         lines = (self._partial + data).splitlines(keepends=True)
         self._partial = b""
         if lines and not lines[-1].endswith((b"\n", b"\r")):
-            if data and len(lines[-1]) < _LONGEST_LINE:
+            if data and len(lines[-1]) < self._longest:
                 self._partial = lines.pop()
             else:
                 lines[-1] += b"\n"
-        self._write(b"".join(line if _MARKED.match(line) else self._mark + line for line in lines))
+        self._write(b"".join(map(self._marked, lines)))
+
+    def _marked(self, line: bytes) -> bytes:
+        return line if self._wrapper and _MARKED.match(line) else self._mark + line
 
     def _write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # a lost log must not end the training

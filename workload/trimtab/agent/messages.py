@@ -6,8 +6,10 @@ its Plan's number, since it may arrive after that Plan's workers were stopped.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trimtab.protocol import Plan
@@ -57,12 +59,33 @@ class Raised:
 
 
 @dataclass(frozen=True)
+class Exiting:
+    """A worker's script called `sys.exit` to fail. Its process, too, may exit after its peers."""
+
+    plan: int
+    rank: int
+    code: int
+    reason: str  # its message, or the exception that it was handling
+
+
+@dataclass(frozen=True)
 class Activity:
     plan: int
     collective: bool  # else it is output
 
 
+@contextlib.contextmanager
+def address() -> Iterator[str]:
+    """A short name for the agent's socket, whose path may exceed the 107 bytes of an address."""
+    folder, name = os.path.split(os.environ[SOCKET_VARIABLE])
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
+
+
 def connect() -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(os.environ[SOCKET_VARIABLE])
-    return connection
+    with address() as path, socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        return socket.socket(fileno=connection.detach())

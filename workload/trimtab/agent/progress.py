@@ -13,7 +13,9 @@ from collections.abc import Iterator
 _MAX_FILES = 20_000
 _TIMEOUT_SECONDS = 5.0
 # Scripts write these beside their checkpoints on every run, also on one that gets nowhere.
-_NOT_A_CHECKPOINT = re.compile(r"tfevents|wandb|\.(log|txt|out|err|csv|jsonl|ya?ml|tmp|lock)$")
+_NOT_A_CHECKPOINT = re.compile(
+    r"tfevents|wandb|^logs?$|\.(log(\.\d+)?|txt|out|err|csv|jsonl|ya?ml|tmp|lock)$"
+)
 
 
 async def newest_checkpoint(folder: str) -> int | None:

@@ -46,6 +46,14 @@ def leave(plan: Plan) -> None:
     from torch.distributed import TCPStore
 
     address = plan.store_host, plan.store_port
-    with contextlib.suppress(OSError, RuntimeError), socket.create_connection(address) as witness:
+    with contextlib.suppress(OSError, RuntimeError), _await_listener(address) as witness:
         TCPStore(*address, timeout=timedelta(seconds=60)).add(_FINISHED, 1)
         witness.recv(1)
+
+
+def _await_listener(address: tuple[str, int]) -> socket.socket:
+    """Workers that form no group can be done before the first pod has reached its torchrun."""
+    while True:
+        with contextlib.suppress(ConnectionRefusedError):
+            return socket.create_connection(address)
+        time.sleep(_POLL_SECONDS)

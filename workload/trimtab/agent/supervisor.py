@@ -25,6 +25,7 @@ from trimtab.protocol import AgentConfig, Plan, Report, State
 log = logging.getLogger(__name__)
 
 _INSPECT_SECONDS = 1.0
+_FIRST_SCAN_SECONDS = 1.0  # how long slow storage may delay the workers
 
 
 class Supervisor:
@@ -43,7 +44,10 @@ class Supervisor:
     async def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._terminate)
-        await self._crew.open(os.environ[SOCKET_VARIABLE])
+        if lifeline := os.environ.pop(protocol.LIFELINE_VARIABLE, None):
+            os.set_inheritable(int(lifeline), False)
+            asyncio.get_running_loop().add_reader(int(lifeline), self._lose_run, int(lifeline))
+        await self._crew.open()
         link = asyncio.create_task(self._link.run())
         try:
             while not self._terminated and self._applied.exit_code is None:
@@ -70,19 +74,29 @@ class Supervisor:
         self._terminated = True
         self._changed()
 
+    def _lose_run(self, lifeline: int) -> None:
+        asyncio.get_running_loop().remove_reader(lifeline)
+        self._terminate()
+
     def _changed(self) -> None:
         self._wake.set()
         self._link.notify()
 
     async def _apply(self, plan: Plan) -> None:
         await self._stop(plan.graceful)
-        if self._pod in plan.pods and not (self._stuck or self._terminated):
+        self._checkpoint_before = None
+        # Two pods watch the folder: enough to lose one, and no load on the storage.
+        if self._pod in plan.pods[:1] + plan.pods[-1:] and (folder := self._config.checkpoint_path):
+            self._checkpoint_before = asyncio.create_task(progress.newest_checkpoint(folder))
+            await asyncio.wait([self._checkpoint_before], timeout=_FIRST_SCAN_SECONDS)
+        if (
+            self._pod in plan.pods
+            and plan is self._newest
+            and not (self._stuck or self._terminated)
+        ):
             node_rank = plan.pods.index(self._pod)
             log.info("plan %d: training as node %d of %d", plan.number, node_rank, len(plan.pods))
             self._crew.start(Start(plan, node_rank))
-            # Two pods watch the folder: enough to lose one, and no load on the storage.
-            if node_rank in (0, len(plan.pods) - 1) and (folder := self._config.checkpoint_path):
-                self._checkpoint_before = asyncio.create_task(progress.newest_checkpoint(folder))
         self._applied = plan
         self._link.notify()
 
@@ -97,7 +111,6 @@ class Supervisor:
             before, after = await self._checkpoint_before, await progress.newest_checkpoint(folder)
             if before is not None and after is not None and after > before:
                 self._saved_in = self._applied.number
-            self._checkpoint_before = None
 
     def _inspect(self) -> None:
         if time.monotonic() - self._inspected < _INSPECT_SECONDS / 2:
@@ -125,7 +138,6 @@ def main(arguments: Sequence[str]) -> int:
     logging.basicConfig(level=logging.INFO, format="[trimtab] %(message)s")
     config = environment.read_config()
     pod, address = os.environ[protocol.POD_VARIABLE], os.environ[protocol.ADDRESS_VARIABLE]
-    processes.die_with_parent(signal.SIGTERM)  # in a local run; a container's first has none
     try:
         with tempfile.TemporaryDirectory(prefix="trimtab-", dir=config.scratch) as scratch:
             os.environ[SOCKET_VARIABLE] = os.path.join(scratch, "agent")

@@ -1,7 +1,7 @@
 """Run the user's script as `python` would, in a fork of the template or in a fresh process.
 
 On the side, tell the agent what only this process can know: that collectives are being issued, and
-the exception that ended the script.
+why the script ended.
 """
 
 from __future__ import annotations
@@ -30,9 +30,14 @@ def main(arguments: Sequence[str]) -> NoReturn:
     """`arguments` is a script, `-m NAME` or `-c CODE`, and then its own arguments."""
     pid, rank = os.getpid(), int(os.environ["RANK"])
     plan = int(os.environ[messages.PLAN_VARIABLE])
-    _start_pulse(plan)
+    start_pulse(plan)
     try:
         _run_as_main(arguments)
+    except SystemExit as ending:
+        code = ending.code % 256 if isinstance(ending.code, int) else int(ending.code is not None)
+        if code and os.getpid() == pid:
+            _tell_agent(messages.Exiting(plan, rank, code, _reason(ending)[-MAX_FAILURE_CHARS:]))
+        raise
     except Exception as error:
         error.with_traceback(_without_own_frames(error.__traceback__))
         if os.getpid() == pid:  # and not a fork that the script made
@@ -41,8 +46,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
             raised = messages.Raised(
                 plan, rank, summary[:MAX_FAILURE_CHARS], text[-MAX_FAILURE_CHARS:]
             )
-            with contextlib.suppress(OSError), messages.connect() as agent:
-                agent.sendall(encode(raised))
+            _tell_agent(raised)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
     sys.exit(0)
@@ -50,11 +54,18 @@ def main(arguments: Sequence[str]) -> NoReturn:
 
 def search_folder(arguments: Sequence[str]) -> str | None:
     """What Python puts first in `sys.path` for this program."""
+    if arguments[0] not in ("-c", "-m") and _is_archive(arguments[0]):
+        return os.path.abspath(arguments[0])
     if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
         return None
     if arguments[0] in ("-c", "-m"):
         return os.getcwd() if arguments[0] == "-m" else ""
     return os.path.dirname(os.path.realpath(arguments[0]))
+
+
+def _is_archive(path: str) -> bool:
+    """A folder or a zip file, of which Python runs the `__main__.py`."""
+    return pkgutil.get_importer(os.path.abspath(path)) is not None
 
 
 def _run_as_main(arguments: Sequence[str]) -> None:
@@ -72,7 +83,9 @@ def _run_as_main(arguments: Sequence[str]) -> None:
         runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]  # as CPython does
     elif first == "-c":
         exec(compile(arguments[1], "<string>", "exec", dont_inherit=True), scope)
-    elif first.endswith(".pyc") or pkgutil.get_importer(first):  # a folder or a zip file
+    elif _is_archive(first):
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    elif first.endswith(".pyc"):
         runpy.run_path(first, run_name="__main__")
     else:
         path = os.path.abspath(first)
@@ -87,7 +100,20 @@ def _without_own_frames(trace: types.TracebackType | None) -> types.TracebackTyp
     return trace
 
 
-def _start_pulse(plan: int) -> None:
+def _reason(ending: SystemExit) -> str:
+    if not isinstance(ending.code, int):
+        return str(ending.code)
+    # Hydra and others catch every exception and exit with 1, also for a peer's broken connection.
+    return "".join(traceback.format_exception(ending.__context__)) if ending.__context__ else ""
+
+
+def _tell_agent(message: object) -> None:
+    with contextlib.suppress(OSError), messages.connect() as agent:
+        agent.sendall(encode(message))
+
+
+def start_pulse(plan: int) -> None:
+    """Report this process's collectives to the agent, until it exits."""
     done = threading.Event()
 
     def pulse() -> None:
