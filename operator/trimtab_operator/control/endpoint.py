@@ -40,6 +40,7 @@ class _Agent:
     heard: float
     report: Report | None = None
     writer: asyncio.StreamWriter | None = None
+    allowance: float = MAX_REPORT_BURST  # as of `heard`; a new connection does not refill it
 
 
 class Endpoint:
@@ -122,12 +123,12 @@ class Endpoint:
         self, identity: Identity, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         agent = self._agents[identity.job].setdefault(identity.pod, _Agent(self._clock.now()))
-        if agent.writer:  # one connection for each pod, or the rate limit would mean nothing
+        if agent.writer:  # one connection for each pod
             agent.writer.transport.abort()
         agent.writer = writer
         if plan := self._plans.get(identity.job):
             _send(writer, plan)
-        allowance, news = float(MAX_REPORT_BURST), True
+        news = True
         try:
             while True:
                 async with asyncio.timeout(_IDLE_SECONDS):
@@ -136,11 +137,11 @@ class Endpoint:
                     return
                 now = self._clock.now()
                 earned = (now - agent.heard) * MAX_REPORTS_PER_SECOND
-                allowance = min(allowance + earned, MAX_REPORT_BURST) - 1
+                allowance = min(agent.allowance + earned, MAX_REPORT_BURST) - 1
                 if allowance < 0:
                     raise ProtocolError(f"over {MAX_REPORTS_PER_SECOND} reports a second")
                 previous, agent.report = agent.report, protocol.decode(line, Report)
-                agent.heard = now
+                agent.heard, agent.allowance = now, allowance
                 if news or agent.report != previous:
                     self._on_change(identity.job)
                 news = False

@@ -1,0 +1,155 @@
+"""The endpoint, over real connections on loopback."""
+
+import asyncio
+import contextlib
+import time
+
+import pytest
+
+from trimtab import protocol
+from trimtab.protocol import Cause, Failure, Hello, Plan, Report, State, decode, encode
+from trimtab_operator.control.clock import AwakeClock
+from trimtab_operator.control.endpoint import (
+    MAX_REPORT_BURST,
+    MAX_REPORTS_PER_SECOND,
+    CannotVerify,
+    Endpoint,
+    Identity,
+)
+
+pytestmark = pytest.mark.timeout(60)
+
+IDENTITIES = {"a": Identity("job", "a"), "b": Identity("job", "b"), "c": Identity("other", "c")}
+
+
+class Clock:
+    time = 0.0
+
+    def now(self):
+        return self.time
+
+
+class Operator:
+    def __init__(self, clock):
+        self.clock, self.woken, self.writers = clock, [], []
+        self.endpoint = Endpoint(self.identify, self.woken.append, clock)
+
+    async def identify(self, token):
+        if token == "unverifiable":
+            raise CannotVerify("the API server is away")
+        return IDENTITIES.get(token)
+
+    async def connect(self, *messages):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        self.writers.append(writer)
+        writer.write(b"".join(m if isinstance(m, bytes) else encode(m) for m in messages))
+        return reader, writer
+
+    def view(self, pod):
+        return self.endpoint.agents("job", ["a", "b"])[pod]
+
+    async def hears(self, pod, report):
+        while self.view(pod).report != report:
+            await asyncio.sleep(0.005)
+
+
+@contextlib.asynccontextmanager
+async def listening(clock):
+    operator = Operator(clock)
+    operator.port = await operator.endpoint.listen("127.0.0.1", 0)
+    yield operator
+    operator.endpoint.close()
+    for writer in operator.writers:
+        writer.close()
+
+
+@pytest.fixture
+async def operator():
+    async with listening(Clock()) as operator:
+        yield operator
+
+
+async def until_cut_off(reader):
+    with contextlib.suppress(ConnectionError):
+        return await reader.read()
+    return b""
+
+
+@pytest.mark.parametrize("first", [Hello("wrong"), Hello("unverifiable"), Report(), b"GET /\n"])
+async def test_a_stranger_is_told_nothing_and_not_heard(operator, first):
+    operator.endpoint.publish("job", Plan(1))
+    reader, _ = await operator.connect(first, Report(1))
+    assert await until_cut_off(reader) == b""
+    assert not operator.woken
+
+
+async def test_an_agent_speaks_for_its_pod_and_hears_its_job(operator):
+    operator.endpoint.publish("job", Plan(1))
+    operator.endpoint.publish("other", Plan(7))
+    reader, _ = await operator.connect(Hello("a"), Report(1))
+    await operator.hears("a", Report(1))
+    assert operator.view("b").report is None
+    for job, plan in [("job", Plan(1)), ("other", Plan(8)), ("job", Plan(2))]:
+        operator.endpoint.publish(job, plan)
+    assert [decode(await reader.readline(), Plan).number for _ in range(2)] == [1, 2]
+
+
+async def test_a_new_connection_replaces_the_old_and_gets_the_plan_again(operator):
+    operator.endpoint.publish("job", Plan(3, ("a",)))
+    old, _ = await operator.connect(Hello("a"))
+    first = await old.readline()
+    new, _ = await operator.connect(Hello("a"), Report(3))
+    assert await new.readline() == first == encode(Plan(3, ("a",)))
+    await until_cut_off(old)
+    await operator.hears("a", Report(3))
+    assert operator.view("a").connected
+
+
+async def test_a_heartbeat_wakes_nobody(operator):
+    beats = [Report(1, quiet_seconds=seconds) for seconds in range(5)]
+    await operator.connect(Hello("a"), *beats, Report(2))
+    await operator.hears("a", Report(2))
+    assert operator.woken == ["job", "job"]
+
+
+async def test_an_oversize_report_is_cut_off(operator):
+    huge = Report(2, failure=Failure(Cause.ERROR, "x" * protocol.MAX_REPORT_BYTES))
+    reader, _ = await operator.connect(Hello("a"), Report(1), huge)
+    await until_cut_off(reader)
+    assert operator.view("a").report == Report(1)
+
+
+async def test_a_flood_is_cut_off_and_gains_nothing_by_reconnecting(operator):
+    flood = [Report(number) for number in range(1, 2 * MAX_REPORT_BURST)]
+    for _ in range(2):
+        reader, _ = await operator.connect(Hello("a"), *flood)
+        await until_cut_off(reader)
+    assert len(operator.woken) == MAX_REPORT_BURST
+
+    operator.clock.time += 1
+    reader, _ = await operator.connect(Hello("a"), *flood)
+    await until_cut_off(reader)
+    assert operator.view("a").report == Report(MAX_REPORTS_PER_SECOND)
+
+
+async def test_silence_counts_only_while_tokens_can_be_verified(operator):
+    operator.clock.time += 30
+    assert operator.view("a").silent_seconds == 30
+    reader, _ = await operator.connect(Hello("unverifiable"))
+    await until_cut_off(reader)
+    assert operator.view("a").silent_seconds == 0
+
+
+async def test_the_operators_own_lag_is_not_silence(monkeypatch):
+    async with listening(AwakeClock()) as operator:
+        ticking = asyncio.create_task(operator.clock.run())
+        await operator.connect(Hello("a"), Report(1, State.RUNNING))
+        await operator.hears("a", Report(1, State.RUNNING))
+
+        monotonic = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 60)  # a minute without a turn
+        assert operator.view("a").heard
+        while operator.view("a").silent_seconds < 1:  # real silence still adds up
+            await asyncio.sleep(0.05)
+        assert operator.view("a").heard
+        ticking.cancel()
