@@ -54,6 +54,7 @@ def watch_standby(draft: Draft) -> None:
         loss
         for loss in losses.find(draft, Liveness(draft), standby)
         if loss.blame in (Blame.INFRASTRUCTURE, Blame.HARDWARE)
+        or (loss.blame is Blame.SPEC and not draft.training)  # it ends the job, so there is no loop
         or draft.now - draft.snapshot.pods[loss.pod].created >= pace
     ]
     if due:
