@@ -66,6 +66,41 @@ class Hello:
 
 
 @dataclass(frozen=True)
+class Knobs:
+    """Settings that reach workers as they train. They have a revision, and re-form no group."""
+
+    revision: int = 0
+    hang_timeout: float | None = None
+    checkpoint_interval: float | None = None  # None for automatic
+    checkpoint_keep: int = 3
+    checkpoint_request: int = 0  # not 0 while a checkpoint is wanted; it tells requests apart
+    started: float = 0.0  # Unix time
+    failures: int = 0  # since then
+
+
+@dataclass(frozen=True)
+class Group:
+    """Who trains in the Elastic loop, where workers outlive a Plan.
+
+    A worker's seat is its pod's index in the Plan times `processes`, plus its local rank. Workers
+    that have no seat here stand by.
+    """
+
+    attempt: int  # the Plan that started the first of these workers
+    processes: int
+    size: int  # the first so many pods train
+    absent: tuple[int, ...] = ()  # but for these seats
+    abandon: int = 0  # groups of this Plan or older are broken: leave them at once
+    paused: bool = False  # too few to train: hold the state, and save it
+    released: bool = False  # the script has ended: exit
+
+    @property
+    def seats(self) -> list[int]:
+        absent = set(self.absent)
+        return [seat for seat in range(self.size * self.processes) if seat not in absent]
+
+
+@dataclass(frozen=True)
 class Plan:
     """Who trains. An agent that is not listed stops its workers and stands by."""
 
@@ -76,6 +111,16 @@ class Plan:
     restarts: int = 0
     graceful: bool = False  # workers of an older Plan get SIGTERM and the grace period
     exit_code: int | None = None  # set when the job is over
+    nodes: int = 0  # the job's full size
+    group: Group | None = None
+    knobs: Knobs = Knobs()
+
+    def rank_of(self, pod: str, local_rank: int) -> int | None:
+        """A worker's rank in this Plan's group, if it has one."""
+        if self.group is None or pod not in self.pods:
+            return None
+        seats, seat = self.group.seats, self.pods.index(pod) * self.group.processes + local_rank
+        return seats.index(seat) if seat in seats else None
 
 
 class State(str, enum.Enum):
@@ -115,6 +160,53 @@ class Failure:
         return self.cause is Cause.PEER, self.time
 
 
+class Level(str, enum.Enum):
+    """How much of a worker Trimtab can steer."""
+
+    SCRIPT = "Script"
+    MANAGED = "Managed"  # its data loading and checkpoints: it can restart at another size
+    ELASTIC = "Elastic"  # its group too: it can re-form in process
+
+
+class Stage(str, enum.Enum):
+    DOWN = "down"  # dead, or its script has yet to reach Trimtab
+    STANDBY = "standby"
+    REACHING = "reaching"  # for the store of a new group
+    MEMBER = "member"
+    DONE = "done"  # its script has ended well; it stays to donate its state
+
+
+class Pace(str, enum.Enum):
+    FINE = "fine"
+    WAITING = "waiting"  # for its peers, and for long enough to accuse a late one
+    STUCK = "stuck"  # likewise, and for so long that the group is of no use
+    LATE = "late"  # with its own work
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    """A worker of the Elastic loop."""
+
+    stage: Stage = Stage.DOWN
+    pace: Pace = Pace.FINE
+    born: int = 0  # the Plan under which it was started; only newer ones can mean this process
+    group: int = 0  # the newest Plan in which it had the job's state; 0 if it never had
+    leader: bool = False
+    store_port: int = 0  # its own store, for the Plans in which it comes first
+    crashes: int = 0  # deaths in a row that point at this seat: at start-up, or of its GPU
+
+
+@dataclass(frozen=True)
+class Saves:
+    """What has become of a job's checkpoints, as its leader knows."""
+
+    step: int | None = None  # of the newest complete one
+    path: str = ""
+    request: int = 0  # the newest request that it answers
+    problem: str = ""  # why the latest save failed
+    skipped: str = ""  # why a checkpoint was passed over when loading
+
+
 @dataclass(frozen=True)
 class Report:
     """An agent's whole state."""
@@ -124,7 +216,11 @@ class Report:
     store_port: int = 0  # reserved, and used by no Plan so far
     failure: Failure | None = None  # known a moment before the state is FAILED
     saved_in: int | None = None  # the newest Plan whose workers wrote to the checkpoint folder
-    # Clocks. They move with every heartbeat, so they are left out of comparisons.
+    level: Level = Level.SCRIPT  # the lowest of its workers'
+    workers: tuple[WorkerReport, ...] = ()  # by local rank, at the Elastic level
+    saves: Saves | None = None
+    # These move with every heartbeat, so they are left out of comparisons.
+    step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
     stalled_seconds: float = dataclasses.field(default=0.0, compare=False)  # no collective
     failed_seconds: float = dataclasses.field(default=0.0, compare=False)

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trimtab.protocol import Plan
+from trimtab.protocol import Level, Plan, Saves, WorkerReport
 
 SOCKET_VARIABLE = "TRIMTAB_SOCKET"
 PLAN_VARIABLE = "TRIMTAB_PLAN"
@@ -72,6 +72,18 @@ class Exiting:
 class Activity:
     plan: int
     collective: bool  # else it is output
+
+
+@dataclass(frozen=True)
+class Beat:
+    """From a worker that uses Trimtab's loops, several times a second. It gets Plans in return."""
+
+    local_rank: int
+    level: Level
+    worker: WorkerReport
+    patience: float  # it is late if no other beat follows within so many seconds
+    step: int | None = None
+    saves: Saves | None = None
 
 
 @contextlib.contextmanager

@@ -1,0 +1,102 @@
+"""What a worker knows of its job, and tells of itself. Without an agent it just keeps the facts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from trimtab import protocol
+from trimtab.agent import environment, messages
+from trimtab.protocol import Knobs, Level, Plan, Saves, Stage, WorkerReport
+from trimtab.session.watch import Watch
+
+_BEAT_SECONDS = 0.2
+
+
+class Session:
+    def __init__(self, level: Level, on_plan: Callable[[Plan], None] = lambda _: None) -> None:
+        """`on_plan` is called on another thread, so that it can interrupt the training one."""
+        self.supervised = messages.PLAN_VARIABLE in os.environ
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.plan = Plan(0)
+        self.watch = Watch()
+        self.step: int | None = None  # steps committed; sent with the next beat
+        self.saves: Callable[[], Saves | None] = lambda: None
+        self.terminated = False  # by SIGTERM
+        self.worker = WorkerReport(Stage.STANDBY, born=int(os.getenv(messages.PLAN_VARIABLE, 0)))
+        self._level, self._on_plan = level, on_plan
+        self._news = threading.Event()
+        self._sending = threading.Lock()
+        self._agent = messages.connect() if self.supervised else None
+        self._catch_sigterm()
+        if self._agent:
+            threading.Thread(target=self._listen, name="trimtab-session", daemon=True).start()
+
+    @property
+    def knobs(self) -> Knobs:
+        return self.plan.knobs
+
+    @property
+    def checkpoint_path(self) -> str | None:
+        return environment.read_config().checkpoint_path if self.supervised else None
+
+    def announce(self, **changes: Any) -> None:
+        """Change fields of this worker's report, and send it at once."""
+        self.worker = dataclasses.replace(self.worker, **changes)
+        self._beat()
+
+    def wait_for_news(self) -> None:
+        """Return on a new Plan, and soon in any case: a signal handler cannot take a lock."""
+        self._news.wait(_BEAT_SECONDS / 2)
+        self._news.clear()
+
+    def _catch_sigterm(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        previous, pid = signal.getsignal(signal.SIGTERM), os.getpid()
+
+        def on_sigterm(number: int, frame: FrameType | None) -> None:
+            self.terminated = True
+            if callable(previous):
+                previous(number, frame)
+            elif os.getpid() != pid:  # a fork has no loop that would notice
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+    def _beat(self) -> float:
+        """Returns the seconds until the next is due."""
+        with self._sending, contextlib.suppress(OSError):
+            pace, due, patience = self.watch.read()
+            if self._agent:
+                worker = dataclasses.replace(self.worker, pace=pace)
+                beat = messages.Beat(
+                    self.local_rank, self._level, worker, patience, self.step, self.saves()
+                )
+                self._agent.sendall(protocol.encode(beat))
+        return min(due, _BEAT_SECONDS)
+
+    def _listen(self) -> None:
+        assert self._agent
+        poll, unread = select.poll(), b""
+        poll.register(self._agent, select.POLLIN)
+        with contextlib.suppress(OSError):
+            while True:
+                if not poll.poll(1000 * self._beat()):
+                    continue
+                if not (data := self._agent.recv(1 << 20)):
+                    return
+                *lines, unread = (unread + data).split(b"\n")
+                if lines:
+                    self.plan = plan = protocol.decode(lines[-1], Plan)
+                    self.watch.timeout = plan.knobs.hang_timeout
+                    self._on_plan(plan)
+                    self._news.set()
