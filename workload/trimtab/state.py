@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 TreePath = tuple[str | int, ...]
 HOLE = ...  # stands for a tensor in a skeleton's tree
+_EXTRA = "._extra_state"  # in the names of what modules' `get_extra_state` returns
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -104,11 +105,12 @@ class TrainingState:
     def prepare(self, skeleton: bytes) -> Capture:
         """Where to receive a donor's tensors. Filling them overwrites this worker's own state."""
         theirs, live, patterns = self._compare(skeleton)
-        slices, taken = {}, set()
+        weights = {name for name in live if name.startswith("model.") and _EXTRA not in name}
+        slices, taken = {}, {_memory(live[name]) for name in weights}
         for name, spec in theirs.specs.items():
             tensor = live.get(name)
             # Tensors that share memory here may have parted ways at the donor.
-            if tensor is None or (_memory(tensor) in taken and not name.startswith("model.")):
+            if tensor is None or (name not in weights and _memory(tensor) in taken):
                 tensor = self._allocate(spec, patterns.get(name))
             taken.add(_memory(tensor))
             slices[name] = _slice(tensor)
@@ -173,6 +175,8 @@ class TrainingState:
                 return leaf
             if (name := dotted(path)) in tensors:
                 raise StateError(f"two tensors are both named {name}")
+            if hasattr(leaf, "__tensor_flatten__") and not isinstance(leaf, DTensor):
+                raise StateError(f"{name} is a {type(leaf).__name__}, which a copy would not keep")
             tieable = path[0] == "model" and isinstance(leaf, nn.Parameter)
             if tieable and first_names.setdefault(id(leaf), name) != name:
                 ties[name] = first_names[id(leaf)]
@@ -276,7 +280,7 @@ def _outline(skeleton: Skeleton) -> dict[str, str]:
         name = f"model.{key}"
         if name in skeleton.ties:
             outline[name] = f"tied to {skeleton.ties[name]}"
-        elif (spec := skeleton.specs.get(name)) and not key.endswith("_extra_state"):
+        elif (spec := skeleton.specs.get(name)) and _EXTRA not in name:
             outline[name] = f"{spec.dtype} of shape {spec.shape}"
         else:
             outline[name] = "present"

@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trimtab.checkpoint import dcp, staging
-from trimtab.checkpoint.folder import SKELETON, CheckpointError, Folder, read_manifest
+from trimtab.checkpoint.folder import MANIFEST, SKELETON, CheckpointError, Folder, read_manifest
 from trimtab.checkpoint.interval import automatic_interval
 from trimtab.checkpoint.shelf import Shelf
 from trimtab.checkpoint.writing import Save
@@ -148,15 +149,18 @@ class Checkpointer:
     def _marker(self, nonce: int) -> Path:
         return self._root / f".trimtab-{nonce:x}"
 
-    def _update(self, **changes: int | str) -> None:
+    def _update(self, **changes: Any) -> None:
         with self._updating:
-            self._saves = Saves(**vars(self._saves) | changes)
+            self._saves = dataclasses.replace(self._saves, **changes)
 
     def _write(
         self, save: Save, staged: dict[str, Slice] | Exception, fingerprint: int, blocked: float
     ) -> None:
         """The background thread. Whatever goes wrong here, training goes on."""
         began, problem = time.monotonic(), ""
+        if os.path.exists(save.folder.path / MANIFEST):  # cleaning up would destroy it
+            self._conclude(save, f"{save.folder.path.name} exists already")
+            return
         try:
             if isinstance(staged, Exception):
                 raise staged

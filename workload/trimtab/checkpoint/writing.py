@@ -57,7 +57,7 @@ class Save:
 
     def _await_parts(self, patience: float) -> None:
         """Waits for all even when one has failed, or latecomers would make the folder again."""
-        folder, ranks = self.folder, range(self.world)
+        folder, ranks = self.folder, range(1, self.world)
         (pause, longest_pause), written = _POLL_SECONDS, -1
         deadline = cutoff = math.inf
         while True:

@@ -1,0 +1,64 @@
+"""The script's own default process group, or none. Every rank must make the same calls."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Peers:
+    def __init__(self) -> None:
+        self.rank, self.world, self._device = 0, 1, "cpu"
+        if dist.is_initialized():
+            self.rank, self.world = dist.get_rank(), dist.get_world_size()
+            self._device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+
+    def add(self, values: Sequence[float]) -> list[float]:
+        """Elementwise sums. Reading them on the host also makes this a barrier."""
+        sums = torch.tensor(values, dtype=torch.float64, device=self._device)
+        if self.world > 1:
+            dist.all_reduce(sums)
+        return sums.tolist()
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, through JSON: torch's object collectives need NumPy."""
+        data = json.dumps(value).encode() if self.rank == 0 else b""
+        (length,) = self.add([len(data)])
+        return json.loads(bytes(map(int, self.add(list(data or bytes(int(length)))))))
+
+    def require_data_parallel(self, model: nn.Module) -> None:
+        """Shares are weighted for a mean of gradients over all ranks, and for nothing else."""
+        modules = list(model.modules())
+        if any(isinstance(module, FullyShardedDataParallel) for module in modules):
+            raise TypeError("manage() supports FSDP2 (fully_shard), not FullyShardedDataParallel")
+        averaged = {
+            id(parameter)
+            for module in modules
+            if isinstance(module, DistributedDataParallel)
+            and module.process_group.size() == self.world
+            for parameter in module.parameters()
+        }
+        # By its method, since the class moved between releases of torch.
+        fsdp = any(hasattr(module, "set_requires_gradient_sync") for module in modules)
+        for name, parameter in model.named_parameters():
+            covered = id(parameter) in averaged or (fsdp and self._is_fully_sharded(parameter))
+            if self.world > 1 and parameter.requires_grad and not covered:
+                raise TypeError(
+                    f"the gradient of {name} is not averaged over all {self.world} ranks: pass "
+                    "manage() the model after DistributedDataParallel or fully_shard, with no "
+                    "tensor or pipeline parallelism"
+                )
+
+    def _is_fully_sharded(self, parameter: torch.Tensor) -> bool:
+        if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != self.world:
+            return False
+        *replicas, shards = parameter.placements
+        return shards.is_shard() and all(placement.is_replicate() for placement in replicas)

@@ -1,0 +1,113 @@
+"""One step's micro-batches, and the factors that make their gradients the global batch's.
+
+DDP and FSDP2 take the mean of the ranks' gradients, so a micro-batch's mean loss is multiplied by
+its part of the step's weight, times the world size.
+
+Every rank runs equally many micro-batches, since their collectives must pair up. A rank that is
+one short, or has one without weight, runs a stand-in instead: a real micro-batch of the step, with
+a factor of 0. (The weightless one would not do: its mean is NaN, and so may its gradient be.)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from trimtab.data import order
+from trimtab.data.loader import Loader
+from trimtab.managed.peers import Peers
+from trimtab.session.watch import Phase, Watch
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Any rank's micro-batches."""
+
+    loader: Loader
+    peers: Peers
+    micro_batch_size: int | None
+
+    def sizes(self) -> list[list[int]]:
+        """By rank, padded with zeros to one length."""
+        shares = order.shares(self.loader.global_batch_size, self.peers.world)
+        count = math.ceil(shares[0] / (self.micro_batch_size or shares[0]))
+        return [order.shares(share, count) for share in shares]
+
+    def load(self, step: int, rank: int) -> Iterator[Any]:
+        if sizes := [size for size in self.sizes()[rank] if size]:
+            batches = self.loader.micro_batches(step, rank, self.peers.world, sizes[0], len(sizes))
+            yield from (batch.data for batch in batches)
+
+
+class Step:
+    number: int
+    """Counted from 0."""
+
+    def __init__(self, number: int, feed: Feed, model: nn.Module, watch: Watch) -> None:
+        self.number = number
+        self._feed, self._model, self._watch = feed, model, watch
+        self._factor: float | None = None  # of the micro-batch in hand
+        self._started = self._scaled = self._finished = False
+
+    def micro_batches(self, weigh: Callable[[Any], float | Tensor] | None = None) -> Iterator[Any]:
+        """This rank's share of the global batch, collated, on the model's device.
+
+        `weigh(batch)` is the number of terms in a micro-batch's mean loss: by default its samples,
+        and for a masked loss its tokens. All ranks pass it or none. It costs a small collective,
+        and the rank's whole share is loaded first.
+        """
+        if self._started:
+            raise RuntimeError("micro_batches() can be read only once in a step")
+        self._started, peers = True, self._feed.peers
+        batches: Iterator[Any] = self._feed.load(self.number, peers.rank)
+        weights = [[float(size) for size in sizes] for sizes in self._feed.sizes()]
+        if weigh:
+            loaded = list(batches)
+            batches, weights = iter(loaded), self._gather(map(weigh, loaded), len(weights[0]))
+        total, own = sum(map(sum, weights)), weights[peers.rank]
+        for index, weight in enumerate(own):
+            batch = next(batches, None)
+            self._factor, self._scaled = weight * peers.world / (total or 1), False
+            with self._synchronising(index == len(own) - 1):
+                yield batch if weight else self._stand_in(weights)
+            if not self._scaled:
+                raise RuntimeError("each micro-batch's loss must go through step.scale()")
+        self._factor, self._finished = None, True
+        self._watch.enter(Phase.BETWEEN)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Turn the current micro-batch's mean loss into the one to call `backward` on."""
+        if self._factor is None:
+            raise RuntimeError("step.scale() belongs inside the loop over step.micro_batches()")
+        self._scaled = True
+        return loss * self._factor
+
+    def _gather(self, own: Iterable[float | Tensor], count: int) -> list[list[float]]:
+        peers = self._feed.peers
+        table = [0.0] * (peers.world * count)
+        for index, weight in enumerate(own, peers.rank * count):
+            table[index] = float(weight)
+        table = peers.add(table)
+        for weight in table:
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"a weight must be a finite number, 0 or more, not {weight}")
+        return [table[start : start + count] for start in range(0, len(table), count)]
+
+    def _stand_in(self, weights: list[list[float]]) -> Any:
+        rank = max(range(len(weights)), key=lambda rank: max(weights[rank]))
+        index = weights[rank].index(max(weights[rank]))
+        return next(itertools.islice(self._feed.load(self.number, rank), index, None))
+
+    def _synchronising(self, last: bool) -> contextlib.AbstractContextManager[None]:
+        """DDP reduces once a step. FSDP2 would need whole gradients for that, so it is left be."""
+        no_sync = getattr(self._model, "no_sync", None)
+        if last or no_sync is None or getattr(self._model, "static_graph", False):
+            return contextlib.nullcontext()
+        context: contextlib.AbstractContextManager[None] = no_sync()
+        return context
