@@ -1,0 +1,354 @@
+"""A rank is a Checkpointer, so several can live in one process."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import resource
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.checkpoint.samples import Box, Trainer, assert_same
+from tests.managed.ranks import launch
+from trimtab.checkpoint import checkpointer, staging, writing
+from trimtab.checkpoint.checkpointer import Checkpointer
+from trimtab.checkpoint.folder import CheckpointError, Folder
+from trimtab.protocol import Knobs
+from trimtab.state import StateError, TrainingState
+
+
+class Job:
+    def __init__(self, root, world=3):
+        self.root, self.knobs, self.trainer = root, Knobs(checkpoint_keep=2), Trainer()
+        self.ranks = [self.checkpointer() for _ in range(world)]
+        self.chief = self.ranks[0]
+
+    def checkpointer(self):
+        return Checkpointer(str(self.root), lambda: self.knobs)
+
+    def turn(self, **knobs):
+        self.knobs = dataclasses.replace(self.knobs, **knobs)
+
+    def begin(self, *ranks, request=0):
+        for rank in ranks or range(len(self.ranks)):
+            place = {"plan": 1, "nonce": 7, "rank": rank, "world": len(self.ranks)}
+            self.ranks[rank].save(self.trainer.state.capture(), **place, request=request)
+
+    def wait(self):
+        for rank in self.ranks:
+            rank.wait()
+        return self.chief.saves()
+
+    def step_and_save(self):
+        self.trainer.train()
+        self.begin()
+        return Path(self.wait().path)
+
+    def steps(self):
+        return sorted(folder.step for folder in map(Folder.parse, self.root.iterdir()) if folder)
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path / "checkpoints")
+    yield job
+    job.chief.abandon()
+    job.wait()
+
+
+def flip(path):
+    data, stat = bytearray(path.read_bytes()), path.stat()
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    os.utime(path, (stat.st_atime, stat.st_mtime + 1))  # whatever the clock's resolution
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    checkpointer.log.disabled = True  # the limit also holds for pytest's own files
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        checkpointer.log.disabled = False
+
+
+@pytest.mark.parametrize("world", [1, 3, 16])
+def test_a_checkpoint_holds_the_state_as_it_was_when_save_returned(tmp_path, monkeypatch, world):
+    job, go, write = Job(tmp_path, world), threading.Event(), writing.Save.write_part
+    job.step_and_save()
+    monkeypatch.setattr(writing.Save, "write_part", lambda *given: go.wait(60) and write(*given))
+    job.trainer.train(2)
+    job.begin()
+    job.trainer.train()
+    assert job.chief.busy
+    go.set()
+    assert job.wait().step == 3
+    resumed, reader = Trainer(seed=1), job.checkpointer()
+    reader.load(reader.newest(), resumed.state)
+    assert_same(resumed.everything(), Trainer(steps=3).everything())
+    assert_same(resumed.train().everything(), job.trainer.everything())
+
+
+def test_one_large_tensor_is_shared_out_evenly_and_buffers_are_rank_zeros():
+    model = torch.nn.Sequential(torch.nn.Embedding(3000, 8), torch.nn.BatchNorm1d(8))
+    capture = TrainingState(model, torch.optim.SGD(model.parameters()), {}).capture()
+    shares = [staging.share(capture, rank, 3)[0] for rank in range(3)]
+    sizes = [sum(piece.tensor.nbytes for piece in share.values()) for share in shares]
+    assert max(sizes) < 1.01 * min(sizes)
+    assert ["model.1.running_mean" in share for share in shares] == [True, False, False]
+
+
+PLAIN_PYTORCH = """
+import sys
+sys.modules["trimtab"] = None
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+folder, out = sys.argv[1:]
+def make():
+    model = torch.nn.Sequential(torch.nn.Embedding(7, 4), torch.nn.Linear(4, 7))
+    model[1].weight = model[0].weight
+    return model
+
+alone = make()
+dcp.load({"model": alone.state_dict()}, checkpoint_id=folder)
+model = make()
+optimizer = torch.optim.AdamW(model.parameters())
+weights, moments = get_state_dict(model, optimizer)
+state = {"model": weights, "optimizer": moments, "step": 0}
+dcp.load(state, checkpoint_id=folder)
+set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state["optimizer"])
+dcp_to_torch_save(folder, out)
+whole = torch.load(out)
+torch.save([alone.state_dict(), model.state_dict(), optimizer.state_dict(), state, whole], out)
+"""
+
+
+def test_plain_pytorch_loads_it(job, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(7, 4), torch.nn.Linear(4, 7))
+    model[1].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.3, betas=(0.5, 0.6))
+    model(torch.arange(7)).square().sum().backward()
+    optimizer.step()
+    box = Box(none=torch.empty(0, 2), coarse=torch.randn(3).bfloat16(), nested=[{"a": 1}])
+    job.trainer.state = TrainingState(model, optimizer, {"box": box})
+    job.trainer.state.step = 9
+    job.begin()
+    command = [sys.executable, "-c", PLAIN_PYTORCH, job.wait().path, tmp_path / "out.pt"]
+    subprocess.run(command, check=True)
+    alone, weights, moments, state, whole = torch.load(tmp_path / "out.pt")
+    for loaded in (alone, weights, whole["model"]):
+        assert_same(dict(loaded), dict(model.state_dict()))
+    assert_same(moments, optimizer.state_dict())
+    assert_same(whole["extras"]["box"], box.content)
+    assert state["step"] == whole["step"] == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__1_0.distcp", flip),
+        ("__2_0.distcp", Path.unlink),
+        ("__0_0.distcp", lambda path: os.truncate(path, 100)),
+        (".metadata", flip),
+        ("skeleton.pt", flip),
+        ("manifest.json", Path.unlink),
+        ("manifest.json", lambda path: os.truncate(path, 20)),
+        ("manifest.json", lambda path: path.write_text('{"format": 1, "files": {}}')),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(job, caplog, name, damage):
+    good, bad = job.step_and_save(), job.step_and_save()
+    damage(bad / name)
+    assert job.chief.newest() == str(good)
+    assert bad.name in job.chief.saves().skipped
+    assert bad.name in caplog.text
+
+
+def test_only_a_job_that_never_finished_a_save_starts_afresh(job):
+    assert job.chief.newest() is None
+    folder = job.step_and_save()
+    flip(folder / "__0_0.distcp")
+    with pytest.raises(CheckpointError, match=r"every checkpoint .* is damaged"):
+        job.chief.newest()
+    (folder / "manifest.json").unlink()
+    assert job.chief.newest() is None
+
+
+def test_a_newer_format_is_neither_read_nor_deleted(job):
+    job.step_and_save()
+    manifest = job.step_and_save() / "manifest.json"
+    manifest.write_text(json.dumps({"format": 2}))
+    with pytest.raises(CheckpointError, match="upgrade Trimtab"):
+        job.chief.newest()
+    for _ in range(3):
+        job.step_and_save()
+    assert job.steps() == [2, 4, 5]
+
+
+def test_another_model_is_refused(job):
+    with pytest.raises(StateError, match="does not match"):
+        job.chief.load(str(job.step_and_save()), Trainer(width=4).state)
+
+
+def test_retention_counts_only_good_checkpoints(job):
+    job.step_and_save()
+    flip(job.step_and_save() / "__1_0.distcp")
+    job.step_and_save()
+    assert job.steps() == [1, 2, 3]
+    job.step_and_save()
+    assert job.steps() == [3, 4]
+
+
+def test_saving_a_step_again_makes_another_folder_and_displaces_nothing(job):
+    job.step_and_save()
+    first = job.step_and_save()
+    job.begin()
+    assert job.wait().path == f"{first}-1" == job.chief.newest()
+    assert job.steps() == [1, 2, 2]
+
+
+def test_a_finished_folder_is_never_written_again(job):
+    folder, twin = job.step_and_save(), Job(job.root)
+    twin.step_and_save()
+    assert "exists already" in twin.chief.saves().problem
+    assert job.chief.newest() == str(folder)
+
+
+def save_and_exit(root):
+    write = writing.Save.write_part
+
+    def write_late(*given):
+        threading.main_thread().join()
+        write(*given)
+
+    writing.Save.write_part = write_late
+    Job(root).begin()
+
+
+def test_a_process_outlives_its_write(job):
+    assert launch(1, save_and_exit, job.root) == [0]
+    assert job.chief.newest()
+
+
+def test_retention_removes_only_what_trimtab_made_and_gave_up(job):
+    first = job.step_and_save()
+    abandoned, upcoming = Folder(50, 0, 0, 1, job.root), Folder(60, 1, 0, 7, job.root)
+    foreign = [first / "model.pt", job.root / f"{first.name}-best/__0_0.distcp", job.root / "log"]
+    for path in [*foreign, abandoned.data_file(0), upcoming.data_file(1)]:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    job.step_and_save()
+    job.step_and_save()
+    assert all(path.exists() for path in foreign)
+    assert os.listdir(first) == ["model.pt"]
+    assert (abandoned.path.exists(), upcoming.path.exists()) == (False, True)
+
+
+@pytest.mark.parametrize(("victim", "room"), [(0, 1000), (1, 1000), (1, 0)])
+def test_a_full_disk_fails_one_save_and_nothing_else(job, victim, room):
+    job.turn(checkpoint_keep=1, checkpoint_request=4)
+    good = job.step_and_save()
+    job.trainer.train()
+    for rank in (2, 1, 0):
+        with full_disk(room) if rank == victim else contextlib.nullcontext():
+            job.begin(rank, request=4)
+            job.ranks[rank].wait()
+    saves = job.chief.saves()
+    assert ("File too large" if room else "rank 1: could not write") in saves.problem
+    assert (saves.step, saves.request) == (1, 0)
+    assert list(job.root.iterdir()) == [good]
+    job.begin(request=4)
+    saves = job.wait()
+    assert (saves.step, saves.request, saves.problem) == (2, 4, "")
+
+
+def test_a_root_that_cannot_be_made_stops_no_training(job, monkeypatch):
+    monkeypatch.setattr(checkpointer, "_BACKOFF_SECONDS", (3600, 3600))
+    job.root.touch()
+    job.turn(checkpoint_request=4)
+    assert not job.chief.mark(1)
+    job.begin(request=4)
+    assert job.wait().problem
+    assert job.chief.requested() == 0
+
+
+def test_a_failed_request_is_made_again(job, monkeypatch):
+    monkeypatch.setattr(checkpointer, "_BACKOFF_SECONDS", (0, 0))
+    job.root.touch()
+    job.turn(checkpoint_request=4)
+    job.begin(request=4)
+    job.wait()
+    assert job.chief.requested() == 4
+
+
+@pytest.mark.parametrize("limit", ["GRACE_SECONDS", "PATIENCE_SECONDS"])
+def test_a_dead_ranks_part_is_given_up(job, monkeypatch, limit):
+    monkeypatch.setattr(writing, "PATIENCE_SECONDS", 1e6)
+    monkeypatch.setattr(writing, limit, 0)
+    job.begin(1)
+    job.wait()
+    job.begin(0)
+    if limit == "GRACE_SECONDS":
+        job.chief.abandon()
+    assert "rank 2 never came" in job.wait().problem
+    assert job.steps() == []
+
+
+def test_an_abandoned_save_still_takes_parts_that_come_in_time(job, monkeypatch):
+    monkeypatch.setattr(writing, "GRACE_SECONDS", 60)
+    job.begin(0)
+    job.chief.abandon()
+    job.begin(1, 2)
+    assert job.wait().step == 0
+
+
+def test_ranks_that_disagree_make_no_checkpoint(job):
+    job.begin(0, 1)
+    job.trainer = Trainer(width=4)
+    job.begin(2)
+    assert "different tensors" in job.wait().problem
+    assert job.steps() == []
+
+
+def test_a_request_is_answered_once(job):
+    assert job.chief.requested() == 0
+    job.turn(checkpoint_request=4)
+    assert job.chief.requested() == 4
+    job.begin(0, request=4)
+    assert job.chief.requested() == 0
+    job.begin(1, 2, request=4)
+    job.step_and_save()
+    assert (job.chief.requested(), job.chief.saves().request) == (0, 4)
+    job.turn(checkpoint_request=5)
+    assert job.chief.requested() == 5
+
+
+def test_a_save_is_due_after_the_interval_but_not_during_a_write(job):
+    job.turn(checkpoint_interval=3600)
+    assert not job.chief.due()
+    job.turn(checkpoint_interval=1e-9)
+    assert job.chief.due()
+    job.begin(0)
+    assert not job.chief.due()
+    job.begin(1, 2)
+
+
+def test_storage_is_shared_if_the_mark_shows(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpointer, "VISIBLE_SECONDS", 0)
+    assert job.chief.mark(5)
+    assert job.ranks[1].sees(5)
+    assert not job.ranks[1].sees(6)
+    assert not Checkpointer(str(tmp_path / "elsewhere"), Knobs).sees(5)
+    job.chief.unmark(5)
+    assert os.listdir(job.root) == []
