@@ -1,0 +1,121 @@
+import contextlib
+import dataclasses
+import json
+import sys
+import types
+import typing
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from trimtab import protocol
+from trimtab.protocol import (
+    AgentConfig,
+    Cause,
+    Failure,
+    Hello,
+    Plan,
+    ProtocolError,
+    Report,
+    decode,
+    encode,
+)
+
+KINDS = AgentConfig, Hello, Plan, Report
+quick = settings(
+    max_examples=50,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+
+text = st.text(max_size=20)
+
+
+def values_of(kind):
+    """Built from the types, so that a new field is covered as it is added."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return st.one_of(*map(values_of, arguments))
+    if origin is tuple:
+        return st.lists(values_of(arguments[0]), max_size=3).map(tuple)
+    if dataclasses.is_dataclass(kind):
+        fields = typing.get_type_hints(kind).items()
+        return st.builds(kind, **{name: values_of(each) for name, each in fields})
+    bounded = {int: st.integers(-(2**31) + 1, 2**31 - 1), float: st.floats(-1e12, 1e12), str: text}
+    return bounded[kind] if kind in bounded else st.from_type(kind)
+
+
+messages = st.one_of(*map(values_of, KINDS))
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | text | st.just("\ud800"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(text, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@quick
+@given(messages)
+def test_a_message_survives_the_round_trip_as_one_line(message):
+    line = encode(message)
+    assert line.index(b"\n") == len(line) - 1
+    assert repr(decode(line, *KINDS)) == repr(message)  # `==` leaves the clocks out
+
+
+@quick
+@given(messages, anything)
+def test_unknown_fields_are_ignored(message, value):
+    body = json.loads(encode(message)) | {"from_a_later_version": value}
+    if body.get("failure"):
+        body["failure"]["from_a_later_version"] = value
+    assert decode(json.dumps(body), *KINDS) == message
+
+
+@quick
+@given(messages, anything)
+def test_any_value_in_any_field_is_refused_or_can_be_stored(message, value):
+    body = json.loads(encode(message))
+    variants = [body | {name: value} for name in body]
+    if failure := body.get("failure"):
+        variants += [body | {"failure": failure | {name: value}} for name in failure]
+    for variant in variants:
+        with contextlib.suppress(ProtocolError):
+            fields = json.loads(encode(decode(json.dumps(variant), *KINDS)))
+            json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
+
+
+@quick
+@given(st.binary() | anything.map(json.dumps))
+def test_what_is_no_message_is_refused(line):
+    with pytest.raises(ProtocolError):
+        decode(line, *KINDS)
+
+
+def test_nesting_of_any_depth_is_refused():
+    for depth in range(1, sys.getrecursionlimit() + 10):
+        value = "[" * depth + "]" * depth
+        with pytest.raises(ProtocolError):
+            decode(f'{{"version":1,"kind":"Report","failure":{{"rank":{value}}}}}', Report)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"version": 2}, "protocol version 2"),
+        ({"kind": "Plan"}, "unexpected message"),
+        ({"plan": True}, "Report.plan"),
+        ({"plan": 2**31}, "Report.plan"),
+        ({"state": "asleep"}, "Report.state"),
+        ({"failure": {"cause": "error"}}, "summary"),
+    ],
+)
+def test_a_refusal_names_its_cause(changes, complaint):
+    with pytest.raises(ProtocolError, match=complaint):
+        decode(json.dumps(json.loads(encode(Report())) | changes), Report)
+
+
+def test_the_longest_failure_fits_in_a_report():
+    failure = Failure(Cause.ERROR, "🔥" * 300, "🔥" * protocol.MAX_FAILURE_CHARS)
+    assert len(encode(Report(failure=failure))) < protocol.MAX_REPORT_BYTES
