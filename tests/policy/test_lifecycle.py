@@ -7,7 +7,6 @@ from trimtab.protocol import State
 from trimtab_operator.api.status import Status
 from trimtab_operator.policy import names
 from trimtab_operator.policy.actions import DeletePod
-from trimtab_operator.policy.decide import current_plan
 from trimtab_operator.policy.snapshot import Blame, Ending, Problem
 
 
@@ -19,7 +18,7 @@ def succeed(world):
 
 def test_the_first_pod_hosts_the_store_and_spares_stand_by():
     world = running(spares=1)
-    plan = current_plan(world.status)
+    plan = world.plan
     assert list(plan.pods) == world.status.pods[:3]
     assert len(world.pods) == 4
     assert (plan.store_host, plan.store_port, plan.restarts) == (f"ip-{plan.pods[0]}", 4000, 0)
@@ -50,7 +49,7 @@ def test_success_needs_every_pod():
     assert world.settle().status.phase == "Running"
     succeed(world)
     assert world.status.phase == "Succeeded"
-    assert current_plan(world.status).exit_code == 0
+    assert world.plan.exit_code == 0
 
 
 def test_a_finished_job_keeps_its_pods_and_never_runs_again():
@@ -81,7 +80,7 @@ def test_suspending_is_graceful_and_resuming_waits_for_the_old_workers():
     world.held.add(old[0])
     world.edit(suspend=True)
     world.settle()
-    assert current_plan(world.status).graceful
+    assert world.plan.graceful
     assert world.status.phase == "Suspended"
     assert world.status.condition("Suspended").status == "False"  # one pod is still saving
     world.edit(suspend=False)
@@ -120,7 +119,7 @@ def test_the_deadline_needs_no_event_and_starts_again_on_resume():
     assert world.status.phase == "Running"
     world.wait(15)
     assert world.status.condition("Failed").reason == "DeadlineExceeded"
-    assert current_plan(world.status).graceful
+    assert world.plan.graceful
 
 
 def test_the_time_to_live():

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from tests.policy.world import running
 from trimtab.protocol import Cause, Failure, State
 from trimtab_operator.policy.actions import DeletePod
-from trimtab_operator.policy.decide import current_plan
 from trimtab_operator.policy.snapshot import Blame, Ending, NodeView, Problem
 
 MODES = ["Auto", "Recommend", "Disabled"]
@@ -123,7 +122,7 @@ def test_a_spare_takes_the_ranks_of_a_deleted_pod():
     world.nodes[world.node_of(lost)] = NodeView(cordoned=True)
     world.delete(lost)
     world.step()
-    assert current_plan(world.status).graceful
+    assert world.plan.graceful
     assert world.settle().members == [first, spare, third]
     assert (world.status.retries, len(world.status.pods)) == (0, 4)
 
@@ -229,7 +228,7 @@ def test_a_faulty_cordoned_node(mode):
     pod = world.members[0]
     world.nodes[world.node_of(pod)] = NodeView(fault=ECC, cordoned=True)
     world.step()
-    assert not current_plan(world.status).graceful
+    assert not world.plan.graceful
     world.wait(5)
     assert (pod in world.members) == (mode != "Auto")
     recorded = [each.recommended for each in world.status.decisions if ECC in each.message]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from trimtab.protocol import Cause, Failure, Report, State
 from trimtab_operator.api.job import TrainingJob
 from trimtab_operator.policy.actions import CreatePod, DeleteJob, DeletePod
-from trimtab_operator.policy.decide import current_plan, decide
+from trimtab_operator.policy.decide import decide
+from trimtab_operator.policy.plans import current_plan
 from trimtab_operator.policy.snapshot import (
     AgentView,
     Blame,
@@ -38,8 +39,12 @@ class World:
         return self.job.status
 
     @property
+    def plan(self):
+        return current_plan(self.job.spec, self.status)
+
+    @property
     def members(self):
-        return list(current_plan(self.status).pods)
+        return list(self.plan.pods)
 
     def node_of(self, pod):
         return self.pods[pod].node
@@ -132,7 +137,7 @@ class World:
                 self.reports[name] = Report(-1)
 
     def _obey(self):
-        plan = current_plan(self.status)
+        plan = self.plan
         for pod in self.pods.keys() & self.reports.keys() - self.held:
             old = self.reports[pod]
             if plan.exit_code is not None:

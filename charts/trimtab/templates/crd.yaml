@@ -23,6 +23,9 @@ spec:
     - jsonPath: .spec.nodes
       name: Nodes
       type: integer
+    - jsonPath: .status.step
+      name: Step
+      type: integer
     - jsonPath: .status.restarts
       name: Restarts
       type: integer
@@ -59,16 +62,34 @@ spec:
                 description: Where the job keeps its checkpoints. It can change only while the job is
                   suspended.
                 properties:
+                  interval:
+                    default: auto
+                    description: How often Trimtab's loops save, such as 10m. With auto it follows the
+                      measured cost of a save and the rate of failures.
+                    pattern: ^(auto|[1-9][0-9]{0,5}[smh]([0-9]{1,5}[smh]){0,2})$
+                    type: string
+                  keep:
+                    default: 3
+                    description: How many of their checkpoints Trimtab's loops keep.
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
                   path:
-                    description: The folder to which the script saves, as the training container sees
-                      it. An attempt that writes a checkpoint there has made progress, and its failure
-                      uses up no retry.
+                    description: A folder that all pods share, as the training container sees it. Trimtab's
+                      loops save there. Any other script that writes a checkpoint there has made progress,
+                      and uses up no retry.
                     maxLength: 1024
                     minLength: 1
                     type: string
                 required:
                 - path
                 type: object
+              minNodes:
+                description: The fewest pods on which the job trains on; by default, nodes. It applies
+                  only to scripts that use trimtab.join or trimtab.manage. Any other keeps its shape.
+                maximum: 2048
+                minimum: 1
+                type: integer
               nodes:
                 description: The number of pods that train. Immutable.
                 maximum: 2048
@@ -96,7 +117,8 @@ spec:
                   hangTimeout:
                     description: Restart the workers when none has written output or begun a collective
                       for this long, such as 30m. Unset, a quiet script is left alone, since compiling
-                      and evaluating look the same.
+                      and evaluating look the same. In Trimtab's loops it limits one step, and by default
+                      follows the steps' history.
                     pattern: ^[1-9][0-9]{0,5}[smh]([0-9]{1,5}[smh]){0,2}$
                     type: string
                   maxRetries:
@@ -3743,6 +3765,8 @@ spec:
               message: can change only while the job is suspended; set spec.suspend
               rule: 'self.suspend || oldSelf.suspend || (has(self.checkpoint) ? has(oldSelf.checkpoint)
                 && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint))'
+            - message: minNodes must not exceed nodes
+              rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
           status:
             description: The job as the operator last saw it.
             properties:
@@ -3767,6 +3791,28 @@ spec:
                   - until
                   type: object
                 type: array
+              checkpoint:
+                description: The checkpoints that Trimtab's loops write.
+                properties:
+                  answered:
+                    default: 0
+                    description: The last of those requests that a complete checkpoint has answered.
+                    type: integer
+                  path:
+                    description: Its folder.
+                    type: string
+                  request:
+                    default: ''
+                    description: The last value seen of the annotation trimtab.dev/checkpoint.
+                    type: string
+                  requests:
+                    default: 0
+                    description: How many checkpoints were asked for.
+                    type: integer
+                  step:
+                    description: The steps that the newest complete checkpoint holds.
+                    type: integer
+                type: object
               completionTime:
                 description: When the job succeeded or failed.
                 format: date-time
@@ -3799,7 +3845,7 @@ spec:
                       - Unknown
                       type: string
                     type:
-                      description: PodsReady, Running, Suspended, Succeeded, Failed or TelemetryAvailable.
+                      description: PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed or TelemetryAvailable.
                       type: string
                   required:
                   - type
@@ -3830,7 +3876,7 @@ spec:
                       description: True if the action was only recommended.
                       type: boolean
                     recoverySeconds:
-                      description: 'The effect: how long it then took until all workers were started again.'
+                      description: 'The effect: how long it then took until the workers ran again.'
                       type: number
                     time:
                       description: When it was decided.
@@ -3843,6 +3889,11 @@ spec:
                   - message
                   type: object
                 type: array
+              interruptions:
+                default: 0
+                description: How often a fault stopped the training since the job started or was last
+                  resumed.
+                type: integer
               lastFailure:
                 description: The failure that ended the latest failed attempt.
                 properties:
@@ -3862,6 +3913,9 @@ spec:
                     default: 1
                     description: How many attempts in a row ended with this error.
                     type: integer
+                  step:
+                    description: The furthest step at which the job has failed, where Trimtab sees steps.
+                    type: integer
                   summary:
                     description: The error, in one line.
                     type: string
@@ -3878,6 +3932,14 @@ spec:
                 - reason
                 - summary
                 type: object
+              level:
+                default: Script
+                description: 'What the workers report that they can do: Script, Managed or Elastic.'
+                enum:
+                - Script
+                - Managed
+                - Elastic
+                type: string
               notBefore:
                 description: The end of the current back-off.
                 format: date-time
@@ -3904,6 +3966,38 @@ spec:
                     default: false
                     description: Whether the workers of the Plan before get SIGTERM and the grace period.
                     type: boolean
+                  group:
+                    description: Who trains in the Elastic loop.
+                    properties:
+                      abandon:
+                        default: 0
+                        description: The newest Plan whose group is broken.
+                        type: integer
+                      absent:
+                        description: The workers of the training pods that are left out, counted across
+                          those pods.
+                        items:
+                          type: integer
+                        type: array
+                      attempt:
+                        description: The Plan that started the first of these workers.
+                        type: integer
+                      paused:
+                        default: false
+                        description: True while fewer than minNodes pods are left, and they only hold
+                          the state.
+                        type: boolean
+                      processes:
+                        description: Workers in each pod.
+                        type: integer
+                      released:
+                        default: false
+                        description: True once the script has ended, and the workers may exit.
+                        type: boolean
+                    required:
+                    - attempt
+                    - processes
+                    type: object
                   number:
                     default: 0
                     description: Grows with every Plan.
@@ -3950,6 +4044,14 @@ spec:
                 type: integer
               startTime:
                 description: When the job started or was last resumed.
+                format: date-time
+                type: string
+              step:
+                description: Steps committed, where Trimtab sees steps. It is stored every 10 seconds
+                  or so.
+                type: integer
+              stepTime:
+                description: When step was last stored.
                 format: date-time
                 type: string
             type: object

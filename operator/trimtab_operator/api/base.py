@@ -34,7 +34,8 @@ class Mode(StrEnum):
     DISABLED = "Disabled"
 
 
-Duration = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}[smh]([0-9]{1,5}[smh]){0,2}$")]
+DURATION = r"[1-9][0-9]{0,5}[smh]([0-9]{1,5}[smh]){0,2}"
+Duration = Annotated[str, Field(pattern=f"^{DURATION}$")]
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 

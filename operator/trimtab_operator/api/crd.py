@@ -10,6 +10,7 @@ _RUNNING = '.status.conditions[?(@.type=="Running")]'
 _COLUMNS = [
     {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
     {"name": "Nodes", "type": "integer", "jsonPath": ".spec.nodes"},
+    {"name": "Step", "type": "integer", "jsonPath": ".status.step"},
     {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts"},
     {"name": "Reason", "type": "string", "jsonPath": f"{_RUNNING}.reason"},
     {"name": "Plan", "type": "integer", "jsonPath": ".status.plan.number", "priority": 1},

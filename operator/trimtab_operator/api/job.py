@@ -4,9 +4,12 @@ from datetime import datetime
 
 from pydantic import Field
 
-from trimtab_operator.api.base import Model
+from trimtab_operator.api.base import GROUP, Model
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.api.status import Status
+
+# Each new value of this annotation asks for a checkpoint.
+CHECKPOINT_ANNOTATION = f"{GROUP}/checkpoint"
 
 
 class Metadata(Model):
@@ -15,6 +18,7 @@ class Metadata(Model):
     uid: str = ""
     generation: int = 1
     resource_version: str = ""
+    annotations: dict[str, str] = Field(default_factory=dict, exclude=True)
     deletion_timestamp: datetime | None = None
 
 

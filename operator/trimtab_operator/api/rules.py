@@ -41,6 +41,12 @@ def _mounts_nothing_reserved(containers: list[dict[str, Any]]) -> bool:
 
 RULES = [
     Rule(
+        "spec",
+        "minNodes must not exceed nodes",
+        "!has(self.minNodes) || self.minNodes <= self.nodes",
+        lambda spec: spec.get("minNodes", 0) <= spec["nodes"],
+    ),
+    Rule(
         f"{_POD}.containers",
         f"the training container (the one named {TRAINER}, else the first) needs a command, "
         "because the operator cannot see the image's ENTRYPOINT",

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from trimtab_operator.api.base import Duration, Mode, Model
+from trimtab_operator.api.base import DURATION, Duration, Mode, Model
 
 TRAINER = "trainer"
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
@@ -18,8 +18,15 @@ class Checkpoint(Model):
     """Where the job keeps its checkpoints."""
 
     path: str = Field(min_length=1, max_length=1024)
-    """The folder to which the script saves, as the training container sees it. An attempt that
-    writes a checkpoint there has made progress, and its failure uses up no retry."""
+    """A folder that all pods share, as the training container sees it. Trimtab's loops save there.
+    Any other script that writes a checkpoint there has made progress, and uses up no retry."""
+
+    interval: str = Field(default="auto", pattern=f"^(auto|{DURATION})$")
+    """How often Trimtab's loops save, such as 10m. With auto it follows the measured cost of a
+    save and the rate of failures."""
+
+    keep: int = Field(default=3, ge=1, le=10_000)
+    """How many of their checkpoints Trimtab's loops keep."""
 
 
 class Remediation(Model):
@@ -34,7 +41,8 @@ class Remediation(Model):
 
     hang_timeout: Duration | None = None
     """Restart the workers when none has written output or begun a collective for this long, such
-    as 30m. Unset, a quiet script is left alone, since compiling and evaluating look the same."""
+    as 30m. Unset, a quiet script is left alone, since compiling and evaluating look the same. In
+    Trimtab's loops it limits one step, and by default follows the steps' history."""
 
 
 class Spec(Model):
@@ -42,6 +50,10 @@ class Spec(Model):
 
     nodes: int = Field(ge=1, le=2048)
     """The number of pods that train. Immutable."""
+
+    min_nodes: int | None = Field(default=None, ge=1, le=2048)
+    """The fewest pods on which the job trains on; by default, nodes. It applies only to scripts
+    that use trimtab.join or trimtab.manage. Any other keeps its shape."""
 
     spares: int = Field(default=0, ge=0, le=256)
     """Extra pods that stand by, with torch imported, to take the place of a lost one."""
@@ -81,6 +93,10 @@ class Spec(Model):
 
     ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=2**31 - 1)
     """Delete the job and its pods this long after it succeeded or failed."""
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.min_nodes or self.nodes
 
     @property
     def trainer(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from trimtab.protocol import Level
 from trimtab_operator.api.base import Model
 
 MAX_DECISIONS = 20
@@ -28,7 +29,7 @@ class Condition(Model):
     """One aspect of the job's state, in the form that `kubectl wait` reads."""
 
     type: str
-    """PodsReady, Running, Suspended, Succeeded, Failed or TelemetryAvailable."""
+    """PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed or TelemetryAvailable."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -55,11 +56,28 @@ class Decision(Model):
     recommended: bool = False
     """True if the action was only recommended."""
     recovery_seconds: float | None = None
-    """The effect: how long it then took until all workers were started again."""
+    """The effect: how long it then took until the workers ran again."""
 
     @property
     def headline(self) -> str:
         return f"{self.action} (recommended only)" if self.recommended else self.action
+
+
+class GroupRecord(Model):
+    """Who trains in the Elastic loop, where workers outlive a Plan."""
+
+    attempt: int
+    """The Plan that started the first of these workers."""
+    processes: int
+    """Workers in each pod."""
+    absent: list[int] = Field(default_factory=list)
+    """The workers of the training pods that are left out, counted across those pods."""
+    abandon: int = 0
+    """The newest Plan whose group is broken."""
+    paused: bool = False
+    """True while fewer than minNodes pods are left, and they only hold the state."""
+    released: bool = False
+    """True once the script has ended, and the workers may exit."""
 
 
 class PlanRecord(Model):
@@ -77,6 +95,23 @@ class PlanRecord(Model):
     """Whether the workers of the Plan before get SIGTERM and the grace period."""
     time: datetime | None = None
     """When the Plan was made."""
+    group: GroupRecord | None = None
+    """Who trains in the Elastic loop."""
+
+
+class CheckpointRecord(Model):
+    """The checkpoints that Trimtab's loops write."""
+
+    step: int | None = None
+    """The steps that the newest complete checkpoint holds."""
+    path: str | None = None
+    """Its folder."""
+    request: str = ""
+    """The last value seen of the annotation trimtab.dev/checkpoint."""
+    requests: int = 0
+    """How many checkpoints were asked for."""
+    answered: int = 0
+    """The last of those requests that a complete checkpoint has answered."""
 
 
 class FailureRecord(Model):
@@ -96,6 +131,8 @@ class FailureRecord(Model):
     """The error, in one line."""
     traceback: str = ""
     """That worker's own traceback, or the end of its standard error."""
+    step: int | None = None
+    """The furthest step at which the job has failed, where Trimtab sees steps."""
     repeats: int = 1
     """How many attempts in a row ended with this error."""
 
@@ -124,6 +161,16 @@ class Status(Model):
     """When the job started or was last resumed."""
     completion_time: datetime | None = None
     """When the job succeeded or failed."""
+    level: Level = Level.SCRIPT
+    """What the workers report that they can do: Script, Managed or Elastic."""
+    step: int | None = None
+    """Steps committed, where Trimtab sees steps. It is stored every 10 seconds or so."""
+    step_time: datetime | None = None
+    """When step was last stored."""
+    checkpoint: CheckpointRecord | None = None
+    """The checkpoints that Trimtab's loops write."""
+    interruptions: int = 0
+    """How often a fault stopped the training since the job started or was last resumed."""
     restarts: int = 0
     """How often the workers were started again, for any cause."""
     retries: int = 0

@@ -9,7 +9,8 @@ import time
 from trimtab_operator.control.clock import AwakeClock
 from trimtab_operator.control.edge import Edge, EdgeError
 from trimtab_operator.control.endpoint import Endpoint
-from trimtab_operator.policy.decide import current_plan, decide
+from trimtab_operator.policy.decide import decide
+from trimtab_operator.policy.plans import current_plan
 from trimtab_operator.policy.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class Controller:
         cost = time.process_time() - began
         if outcome.status != job.status:
             await self._edge.record(job, outcome.status)
-        self.endpoint.publish(job.metadata.uid, current_plan(outcome.status))
+        self.endpoint.publish(job.metadata.uid, current_plan(job.spec, outcome.status))
         acts = (self._edge.act(job, action) for action in outcome.actions)
         for result in await asyncio.gather(*acts, return_exceptions=True):
             if isinstance(result, BaseException):

@@ -4,22 +4,22 @@ Whatever must be remembered is in the status that this returns, and whatever it 
 again until a snapshot shows it done. So a pass can be lost or repeated at any point.
 """
 
-from trimtab.protocol import Plan
-from trimtab_operator.api.status import Phase, Status
-from trimtab_operator.policy import lifecycle, recovery, roster, starting
+from trimtab_operator.policy import lifecycle, progress, recovery, regrouping, roster, starting
 from trimtab_operator.policy.actions import DeleteJob, Outcome
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Snapshot
-
-_EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1}
 
 
 def decide(snapshot: Snapshot, now: float) -> Outcome:
     if snapshot.job.metadata.deletion_timestamp:  # its pods go with it, by their owner references
         return Outcome(snapshot.job.status)
     draft = Draft(snapshot, now)
+    progress.note_checkpoints(draft)
     if not draft.status.phase.finished:
+        progress.note_level(draft)
+        step = draft.step  # as the Plan that this pass may end has it
         _advance(draft)
+        progress.store_step(draft, step)
         if telemetry := snapshot.telemetry:
             draft.set_condition("TelemetryAvailable", telemetry.reason == "Available", telemetry)
     for condition in draft.status.conditions:
@@ -27,19 +27,6 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
     if lifecycle.expired(draft):
         return Outcome(draft.status, (DeleteJob(),))
     return Outcome(draft.status, tuple(roster.actions(draft)))
-
-
-def current_plan(status: Status) -> Plan:
-    """The stored Plan, as agents receive it."""
-    return Plan(
-        number=status.plan.number,
-        pods=tuple(status.pods[: status.plan.size]),
-        store_host=status.plan.store_host,
-        store_port=status.plan.store_port,
-        restarts=status.restarts,
-        graceful=status.plan.graceful,
-        exit_code=_EXIT_CODES.get(status.phase),
-    )
 
 
 def _advance(draft: Draft) -> None:
@@ -54,7 +41,9 @@ def _advance(draft: Draft) -> None:
 
 
 def _watch_training(draft: Draft) -> None:
-    if draft.training:
+    if regrouping.applies(draft):
+        regrouping.watch(draft)
+    elif draft.training:
         starting.confirm_start(draft)
         recovery.watch_members(draft)
 
@@ -64,3 +53,5 @@ def _staff(draft: Draft) -> None:
     roster.resize(draft)
     if not draft.training:
         starting.try_to_start(draft)
+    elif not draft.status.plan.group:
+        starting.grow_by_restart(draft)

@@ -3,12 +3,13 @@
 from typing import Literal
 
 from trimtab.protocol import Report
-from trimtab_operator.api.base import moment
+from trimtab_operator.api.base import Mode, moment
 from trimtab_operator.api.status import (
     MAX_DECISIONS,
     AvoidedNode,
     Condition,
     Decision,
+    GroupRecord,
     Phase,
     PlanRecord,
 )
@@ -44,17 +45,45 @@ class Draft:
         report = agent.report if (agent := self.snapshot.agents.get(pod)) else None
         return report if report and report.plan == self.status.plan.number else None
 
+    def latest_report(self, pod: str) -> Report | None:
+        """Workers of the Elastic loop outlive a Plan, and so does what is known of them."""
+        report = agent.report if (agent := self.snapshot.agents.get(pod)) else None
+        plan = self.status.plan
+        since = plan.group.attempt if plan.group else plan.number
+        return report if report and report.plan >= since else None
+
+    @property
+    def step(self) -> int | None:
+        reports = filter(None, map(self.latest_report, self.members))
+        return max((each.step for each in reports if each.step is not None), default=None)
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the workers can re-form in process."""
+        return bool((group := self.status.plan.group) and not group.released)
+
     def node_name(self, pod: str) -> str | None:
         return view.node if (view := self.snapshot.pods.get(pod)) else None
 
     def node(self, pod: str) -> NodeView:
         return self.snapshot.nodes.get(self.node_name(pod) or "", NodeView())
 
+    def departs(self, pod: str) -> bool:
+        """Whether it is being deleted, or someone wants its node emptied."""
+        view = self.snapshot.pods.get(pod)
+        cordoned = self.node(pod).cordoned and self.spec.remediation.mode is Mode.AUTO
+        return cordoned or bool(view and view.ending)
+
     def describe(self, pod: str) -> str:
         return f"pod {pod} on {node}" if (node := self.node_name(pod)) else f"pod {pod}"
 
     def new_plan(
-        self, size: int = 0, host: str = "", port: int = 0, graceful: bool = False
+        self,
+        size: int = 0,
+        host: str = "",
+        port: int = 0,
+        graceful: bool = False,
+        group: GroupRecord | None = None,
     ) -> None:
         self.status.plan = PlanRecord(
             number=self.status.plan.number + 1,
@@ -63,7 +92,24 @@ class Draft:
             store_port=port,
             graceful=graceful,
             time=moment(self.now),
+            group=group,
         )
+
+    def interrupt(self, action: str, why: Problem) -> None:
+        """Note that a fault has stopped the training."""
+        self.status.phase = Phase.RECOVERING
+        self.status.interruptions += 1
+        self.set_condition("Running", False, why)
+        self.record(action, why)
+
+    def halt(self, action: str, why: Problem, graceful: bool = False) -> None:
+        """Stop all workers, so that they can be started afresh."""
+        self.new_plan(graceful=graceful)
+        self.interrupt(action, why)
+
+    def recommend(self, action: str, why: Problem) -> None:
+        if self.spec.remediation.mode is not Mode.DISABLED:
+            self.record(action, why, recommended=True)
 
     def finish(self, phase: Phase, why: Problem, graceful: bool = False) -> None:
         self.new_plan(graceful=graceful)
@@ -89,11 +135,14 @@ class Draft:
         others = (each for each in self.status.conditions if each.type != kind)
         self.status.conditions = sorted([*others, new], key=lambda each: each.type)
 
-    def record(self, action: str, why: Problem, recommended: bool = False) -> None:
+    def record(
+        self, action: str, why: Problem, recommended: bool = False, once: bool = False
+    ) -> None:
         message = why.message[:_MESSAGE_CHARS]
         decisions = self.status.decisions
-        if recommended and any(each.recommended and each.message == message for each in decisions):
-            return  # nothing was done about it, so it is found again on every pass
+        known = ((each.message, each.recommended) for each in decisions)
+        if (recommended or once) and (message, recommended) in known:
+            return  # nothing has changed it, so it is found again on every pass
         decisions.append(
             Decision(
                 time=moment(self.now),

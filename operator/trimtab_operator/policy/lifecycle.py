@@ -1,6 +1,6 @@
 """The transitions that the user and the clock cause: success, suspension, deadline and expiry."""
 
-from trimtab.protocol import State
+from trimtab.protocol import Level, State
 from trimtab_operator.api.base import moment
 from trimtab_operator.api.status import Phase
 from trimtab_operator.policy.draft import Draft
@@ -26,6 +26,7 @@ def suspend(draft: Draft) -> bool:
             draft.new_plan(graceful=True)
         status.phase, status.pods, status.retries = Phase.SUSPENDED, [], 0
         status.start_time = status.not_before = None
+        status.level, status.interruptions = Level.SCRIPT, 0  # it may resume with another script
         draft.record("Suspend", _SUSPENDED)
     for kind in ("Running", "PodsReady"):
         draft.set_condition(kind, False, _SUSPENDED)

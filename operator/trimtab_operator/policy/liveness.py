@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from trimtab.protocol import HEARTBEAT_SECONDS, State
+from trimtab.protocol import HEARTBEAT_SECONDS, Pace, State
 from trimtab_operator.policy.draft import Draft
 
 SILENCE_SECONDS = 10.0
@@ -36,6 +36,8 @@ class Liveness:
     def lost(self, pod: str) -> bool:
         """Silence needs a second witness, or a fault on the operator's side would end the job."""
         snapshot, node_down = self._draft.snapshot, self._draft.node(pod).down
+        if pod in self._draft.members and not self.heard(pod) and self._peers_stuck:
+            return self._was_heard(pod) or self.silent(pod)
         if not self.silent(pod):
             return node_down and snapshot.pods[pod].running_since is None and not self.heard(pod)
         if pod not in self._draft.members:
@@ -62,6 +64,16 @@ class Liveness:
         if not view or not made or view.created > made.timestamp():
             return False
         return view.running_since is not None and not view.exited and not self.silent(pod)
+
+    def _was_heard(self, pod: str) -> bool:
+        return bool((agent := self._draft.snapshot.agents.get(pod)) and agent.report)
+
+    @cached_property
+    def _peers_stuck(self) -> bool:
+        """Workers of the Elastic loop say so themselves, which is sooner and surer."""
+        reports = [self._draft.report(pod) for pod in self._draft.members if self.heard(pod)]
+        paces = {worker.pace for report in reports if report for worker in report.workers}
+        return paces == {Pace.STUCK}
 
     @cached_property
     def _anyone_heard(self) -> bool:

@@ -1,13 +1,22 @@
 """Which of a job's pods can no longer be used, and why."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from trimtab.protocol import State
+from trimtab.protocol import Level, Report, State
 from trimtab_operator.api.base import Mode
+from trimtab_operator.policy import retries
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import Liveness
+from trimtab_operator.policy.retries import Charge
 from trimtab_operator.policy.snapshot import Blame, Problem
+
+DISLIKE_SECONDS = 3600.0
+_AVOID_SECONDS = {
+    Blame.NODE: 120.0,  # by then Kubernetes has tainted a dead node itself
+    Blame.HARDWARE: 3600.0,
+}
+_MAX_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,7 @@ class Loss:
     problem: Problem
     blame: Blame
     graceful: bool = False  # its workers are sound, and may save before they stop
+    charge: Charge | None = None  # what to count against the job, if the blame is unknown
 
 
 def find(draft: Draft, liveness: Liveness, pods: Iterable[str]) -> list[Loss]:
@@ -38,12 +48,50 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
         if ending.blame is Blame.UNKNOWN and node.fault:
             return loss("NodeFaulty", f"ended on a faulty node: {node.fault}", Blame.HARDWARE)
         alive = liveness.heard(pod) and not view.exited
-        return loss(ending.problem.reason, ending.problem.message, ending.blame, alive)
+        found = loss(ending.problem.reason, ending.problem.message, ending.blame, alive)
+        return replace(found, charge=Charge(ending.problem, pod, traceback=ending.detail))
     if view.revision != draft.spec.revision:
         return loss("SpecChanged", "was made from an earlier spec", Blame.INFRASTRUCTURE, True)
     if report and report.state is State.STUCK:
         return loss("WorkersStuck", "has processes that survive SIGKILL", Blame.NODE)
+    if draft.regroups and report and report.failure and _cannot_field_workers(report):
+        charge = Charge.of(pod, report.failure)
+        what = f"cannot keep its workers running: {charge.problem.message}"
+        return replace(loss(charge.problem.reason, what, Blame.UNKNOWN), charge=charge)
     if liveness.lost(pod):
         witness = "its node is down" if node.down else "its peers are waiting"
         return loss("NodeSilent", f"is silent, and {witness}", Blame.NODE)
     return None
+
+
+def _cannot_field_workers(report: Report) -> bool:
+    return report.state is State.FAILED or any(w.crashes >= _MAX_CRASHES for w in report.workers)
+
+
+def account(draft: Draft, lost: list[Loss], charge: bool) -> Problem:
+    """Learn what the losses teach, and sum them up. With `charge`, they may use up one retry."""
+    first = min(lost, key=lambda loss: loss.blame is Blame.UNKNOWN)
+    if charge and first.blame is Blame.UNKNOWN and first.charge:
+        retries.charge(draft, first.charge)
+    for loss in lost:
+        node = draft.node_name(loss.pod)
+        if loss.blame is Blame.HARDWARE:
+            retries.refund(draft, node)
+        if loss.problem.reason == "SpecChanged":  # it may be another script altogether
+            draft.status.level = Level.SCRIPT
+        # A cordon keeps pods away by itself, and a person can lift it.
+        if loss.blame in _AVOID_SECONDS and not draft.node(loss.pod).cordoned:
+            draft.avoid(node, _AVOID_SECONDS[loss.blame], required=True)
+        elif loss.problem.reason == "DeviceError":
+            draft.avoid(node, DISLIKE_SECONDS, required=False)
+    others = f" (and {len(lost) - 1} more)" if len(lost) > 1 else ""
+    return Problem(first.problem.reason, first.problem.message + others)
+
+
+def to_hardware(draft: Draft, pod: str, why: Problem) -> Loss | None:
+    """A worker that fails on a faulty node costs its pod, whether or not the node is cordoned."""
+    fault = draft.node(pod).fault
+    if not fault or draft.spec.remediation.mode is not Mode.AUTO:
+        return None
+    evidence = Problem("NodeFaulty", f"{why.message}; its node is faulty: {fault}")
+    return Loss(pod, evidence, Blame.HARDWARE)

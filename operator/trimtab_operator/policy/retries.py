@@ -1,7 +1,10 @@
 """When to give up: errors that recur with no progress between them."""
 
 import re
+from dataclasses import dataclass
+from typing import Self
 
+from trimtab.protocol import MAX_FAILURE_CHARS, Cause, Failure, Level
 from trimtab_operator.api.base import moment
 from trimtab_operator.api.status import FailureRecord, Phase
 from trimtab_operator.policy.draft import Draft
@@ -12,27 +15,62 @@ _LONG_ATTEMPT_SECONDS = 600.0
 # A script that saves as it crashes always seems to make progress.
 _MAX_REPEATS = 10
 _LONGEST_BACKOFF_SECONDS = 60.0
+_BURST_SECONDS = 2.0
+
+REASONS = {
+    Cause.ERROR: "WorkerError",
+    Cause.DEVICE: "DeviceError",
+    Cause.SIGNAL: "WorkerKilled",
+    Cause.STOPPED: "WorkerStopped",
+    Cause.PEER: "ConnectionLost",
+    Cause.COMMAND: "InvalidCommand",
+}
 
 
-def charge(
-    draft: Draft, problem: Problem, pod: str | None, rank: int | None = None, traceback: str = ""
-) -> None:
-    """Count an unexplained failure. Call it while the Plan that failed is still the current one."""
-    status, last = draft.status, draft.status.last_failure
+@dataclass(frozen=True)
+class Charge:
+    """A failure that the infrastructure is not known to have caused."""
+
+    problem: Problem
+    pod: str | None = None
+    rank: int | None = None
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, pod: str, failure: Failure) -> Self:
+        problem = Problem(REASONS[failure.cause], failure.summary[:500])
+        return cls(problem, pod, failure.rank, failure.detail[-MAX_FAILURE_CHARS:])
+
+    def describe(self, draft: Draft) -> Problem:
+        who = "" if self.rank is None else f"rank {self.rank} in "
+        where = f"{who}{draft.describe(self.pod)}: " if self.pod else ""
+        return Problem(self.problem.reason, where + self.problem.message)
+
+
+def charge(draft: Draft, failure: Charge) -> None:
+    """Count a failure. Call it while the Plan that failed is still the current one."""
+    status, last, problem = draft.status, draft.status.last_failure, failure.problem
+    if last and draft.regroups and draft.now - last.time.timestamp() < _BURST_SECONDS:
+        return  # one bug that reaches the workers one after another
     repeats = last.repeats + 1 if last and _gist(last.summary) == _gist(problem.message) else 1
     long_attempt = draft.training and draft.plan_age >= _LONG_ATTEMPT_SECONDS
-    # The same error after another long attempt may be a bug that lies far beyond the checkpoint.
-    status.retries = 0 if long_attempt and repeats == 1 else status.retries + 1
+    furthest = last.step if last else None
+    if (step := draft.step) is not None:
+        progress, furthest = step > (furthest or 0), max(step, furthest or 0)
+    else:  # the same error again may be a bug that lies far beyond the checkpoint
+        progress = long_attempt and repeats == 1
     status.last_failure = FailureRecord(
         time=moment(draft.now),
         reason=problem.reason,
-        pod=pod,
-        node=draft.node_name(pod) if pod else None,
-        rank=rank,
+        pod=failure.pod,
+        node=draft.node_name(failure.pod) if failure.pod else None,
+        rank=failure.rank,
         summary=problem.message,
-        traceback=traceback,
-        repeats=1 if long_attempt and draft.spec.checkpoint else repeats,
+        traceback=failure.traceback,
+        step=furthest,
+        repeats=1 if long_attempt and (draft.spec.checkpoint or progress) else repeats,
     )
+    status.retries = 0 if progress and not _recurs(status.last_failure) else status.retries + 1
 
 
 def refund(draft: Draft, node: str | None) -> None:
@@ -48,7 +86,7 @@ def settle(draft: Draft) -> None:
         return
     reports = filter(None, map(draft.report, status.pods))
     saved = any(report.saved_in == status.plan.number - 1 for report in reports)
-    if saved and not (last.reason == "WorkerError" and last.repeats >= _MAX_REPEATS):
+    if saved and status.level is Level.SCRIPT and not _recurs(last):  # other levels count steps
         status.retries = 0
     elif status.retries > draft.spec.remediation.max_retries:
         where = f"rank {last.rank}" if last.rank is not None else last.pod or "the job"
@@ -64,3 +102,7 @@ def backing_off(draft: Draft) -> bool:
 def _gist(summary: str) -> str:
     """An error without the addresses, PIDs and counters that differ each time."""
     return re.sub(r"0x[0-9a-f]+|\d+", "#", summary)
+
+
+def _recurs(failure: FailureRecord) -> bool:
+    return failure.reason == REASONS[Cause.ERROR] and failure.repeats >= _MAX_REPEATS

@@ -23,7 +23,10 @@ def replace(draft: Draft, pods: Collection[str]) -> None:
 
 
 def resize(draft: Draft) -> None:
-    pods, wanted = draft.status.pods, draft.spec.nodes + draft.spec.spares
+    # A pod that is to hand its state over needs its successor first.
+    departing = sum(map(draft.departs, draft.members)) if draft.regroups else 0
+    pods = draft.status.pods
+    wanted = max(draft.spec.nodes + draft.spec.spares + departing, draft.status.plan.size)
     del pods[wanted:]
     pods += [_new_name(draft) for _ in range(wanted - len(pods))]
 

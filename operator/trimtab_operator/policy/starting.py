@@ -1,6 +1,6 @@
 """From a job in which nobody trains to one that runs: wait for pods, then make the Plan."""
 
-from trimtab.protocol import State
+from trimtab.protocol import Level, State
 from trimtab_operator.api.base import moment, seconds
 from trimtab_operator.api.status import Phase
 from trimtab_operator.policy import retries
@@ -9,18 +9,20 @@ from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
 
 _FIRST_REQUEUE_SECONDS, _LONGEST_REQUEUE_SECONDS = 60, 900
+_GROWTH_SECONDS = 60.0
 
 
 def try_to_start(draft: Draft) -> None:
-    liveness, status, size = Liveness(draft), draft.status, draft.spec.nodes
+    liveness, status = Liveness(draft), draft.status
     workers_gone = liveness.workers_gone()
     if workers_gone:
         retries.settle(draft)
     if status.phase.finished:
         return
     ready = {pod for pod in status.pods if _is_ready(draft, liveness, pod)}
-    if len(ready) < size:
-        draft.set_condition("PodsReady", False, _obstacle(draft, liveness, ready))
+    size = min(len(ready), draft.spec.nodes)
+    if size < _fewest_to_start(draft):
+        explain_wait(draft)
         _release_if_half_scheduled(draft)
     elif workers_gone and not retries.backing_off(draft):
         _promote_spares(status.pods, size, ready)
@@ -36,18 +38,43 @@ def confirm_start(draft: Draft) -> None:
     """The job is Running once every pod has started its workers."""
     started = (State.RUNNING, State.SUCCEEDED)
     reports = map(draft.report, draft.members)
-    if draft.status.phase is Phase.RUNNING or not all(r and r.state in started for r in reports):
-        return
-    if draft.status.phase is Phase.RECOVERING:
-        for decision in reversed(draft.status.decisions):
-            if decision.recovery_seconds is not None or decision.action == "Start":
-                break
-            if not decision.recommended:
-                decision.recovery_seconds = round(draft.now - decision.time.timestamp(), 2)
-    why = Problem("Training", f"plan {draft.status.plan.number} runs on {draft.spec.nodes} pods")
+    if draft.status.phase is not Phase.RUNNING and all(r and r.state in started for r in reports):
+        announce_running(draft, f"{draft.status.plan.size} pods")
+
+
+def announce_running(draft: Draft, who: str) -> None:
+    """Give the decisions that led here their measured effect."""
+    for decision in reversed(draft.status.decisions):
+        if decision.recovery_seconds is not None or decision.action in ("Start", "Resume"):
+            break
+        if not decision.recommended:
+            decision.recovery_seconds = round(draft.now - decision.time.timestamp(), 2)
+    why = Problem("Training", f"plan {draft.status.plan.number} runs on {who}")
     draft.status.phase = Phase.RUNNING
     draft.set_condition("Running", True, why)
     draft.record("Start", why)
+
+
+def grow_by_restart(draft: Draft) -> None:
+    """A Managed job that has shrunk saves, stops, and starts again on the pods that have come."""
+    status, spec, liveness = draft.status, draft.spec, Liveness(draft)
+    if status.level is not Level.MANAGED or not spec.checkpoint or draft.step is None:
+        return
+    standby = status.pods[status.plan.size :]
+    size = min(status.plan.size + sum(_is_ready(draft, liveness, p) for p in standby), spec.nodes)
+    if size > status.plan.size and (size == spec.nodes or draft.plan_age >= _GROWTH_SECONDS):
+        why = Problem("CapacityReturned", f"{size} pods can train, and {status.plan.size} do")
+        draft.halt("RestartWorkers", why, graceful=True)
+
+
+def _fewest_to_start(draft: Draft) -> int:
+    """Only a job whose data loading Trimtab owns trains the same model at another size."""
+    if draft.status.level is Level.SCRIPT:
+        return draft.spec.nodes
+    # Growing costs a Managed job another restart, so it first gives its new pods time to start.
+    blocked = draft.snapshot.refusal or any(pod.waiting for pod in draft.snapshot.pods.values())
+    patient = draft.status.level is Level.MANAGED and draft.plan_age < _GROWTH_SECONDS
+    return draft.spec.nodes if patient and not blocked else draft.spec.fewest_nodes
 
 
 def _is_ready(draft: Draft, liveness: Liveness, pod: str) -> bool:
@@ -64,14 +91,18 @@ def _promote_spares(pods: list[str], size: int, ready: set[str]) -> None:
         pods[vacancy], pods[spare] = pods[spare], pods[vacancy]
 
 
-def _obstacle(draft: Draft, liveness: Liveness, ready: set[str]) -> Problem:
+def explain_wait(draft: Draft) -> None:
+    draft.set_condition("PodsReady", False, _obstacle(draft, Liveness(draft)))
+
+
+def _obstacle(draft: Draft, liveness: Liveness) -> Problem:
     if draft.snapshot.refusal:
         return draft.snapshot.refusal
     for pod in draft.status.pods:
         view = draft.snapshot.pods.get(pod)
         if view and (problem := view.ending.problem if view.ending else view.waiting):
             return Problem(problem.reason, f"{draft.describe(pod)} {problem.message}")
-        if view and pod not in ready and liveness.silent(pod):
+        if liveness.silent(pod):
             message = (
                 f"the agent in {draft.describe(pod)} has not reached the operator; see its log"
             )
@@ -85,7 +116,9 @@ def _release_if_half_scheduled(draft: Draft) -> None:
     views = [view for pod in status.pods if (view := draft.snapshot.pods.get(pod))]
     held_since = [view.scheduled for view in views if view.scheduled is not None]
     waiting_since = [view.created for view in views if view.scheduled is None]
-    if not (0 < len(held_since) < draft.spec.nodes and (waiting_since or draft.snapshot.refusal)):
+    if not (
+        0 < len(held_since) < _fewest_to_start(draft) and (waiting_since or draft.snapshot.refusal)
+    ):
         return
     since = max(min(held_since), min(waiting_since, default=0.0))
     if min(draft.now - since, draft.plan_age) < timeout:

@@ -1,0 +1,44 @@
+"""The stored Plan, as agents receive it."""
+
+from trimtab.protocol import Group, Knobs, Plan
+from trimtab_operator.api.base import seconds
+from trimtab_operator.api.spec import Spec
+from trimtab_operator.api.status import CheckpointRecord, Phase, PlanRecord, Status
+
+_EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1}
+
+
+def current_plan(spec: Spec, status: Status) -> Plan:
+    return Plan(
+        number=status.plan.number,
+        pods=tuple(status.pods[: status.plan.size]),
+        store_host=status.plan.store_host,
+        store_port=status.plan.store_port,
+        restarts=status.restarts,
+        graceful=status.plan.graceful,
+        exit_code=_EXIT_CODES.get(status.phase),
+        nodes=spec.nodes,
+        group=_group(status.plan),
+        knobs=_knobs(spec, status),
+    )
+
+
+def _group(plan: PlanRecord) -> Group | None:
+    if not (group := plan.group):
+        return None
+    return Group(**group.model_dump() | {"size": plan.size, "absent": tuple(group.absent)})
+
+
+def _knobs(spec: Spec, status: Status) -> Knobs:
+    asked, timeout = status.checkpoint or CheckpointRecord(), spec.remediation.hang_timeout
+    interval = spec.checkpoint.interval if spec.checkpoint else "auto"
+    return Knobs(
+        # All that can change a knob within one Plan also makes one of these grow.
+        revision=status.observed_generation + asked.requests + asked.answered,
+        hang_timeout=seconds(timeout) if timeout else None,
+        checkpoint_interval=None if interval == "auto" else seconds(interval),
+        checkpoint_keep=spec.checkpoint.keep if spec.checkpoint else Knobs.checkpoint_keep,
+        checkpoint_request=asked.requests if asked.requests > asked.answered else 0,
+        started=status.start_time.timestamp() if status.start_time else 0.0,
+        failures=status.interruptions,
+    )

@@ -1,0 +1,47 @@
+"""What Trimtab's loops tell of a job: its level, its step and its checkpoints."""
+
+from trimtab.protocol import Level
+from trimtab_operator.api.base import moment
+from trimtab_operator.api.job import CHECKPOINT_ANNOTATION
+from trimtab_operator.api.status import CheckpointRecord
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.snapshot import Problem
+
+_STEP_SECONDS = 10.0  # so that writes to the API server do not grow with the step rate
+
+
+def note_level(draft: Draft) -> None:
+    """It is kept through a restart, when it decides how few pods may train."""
+    levels = {r.level if r else Level.SCRIPT for r in map(draft.report, draft.members)}
+    if len(levels) == 1 and levels != {Level.SCRIPT}:
+        draft.status.level = levels.pop()
+
+
+def store_step(draft: Draft, step: int | None) -> None:
+    status, stored = draft.status, draft.status.step_time
+    due = stored is None or draft.now - stored.timestamp() >= _STEP_SECONDS
+    if step not in (None, status.step) and (due or status != draft.snapshot.job.status):
+        status.step, status.step_time = step, moment(draft.now)
+
+
+def note_checkpoints(draft: Draft) -> None:
+    """Also from pods that are shutting down, since they save as they go."""
+    record = draft.status.checkpoint or CheckpointRecord()
+    request = draft.snapshot.job.metadata.annotations.get(CHECKPOINT_ANNOTATION, "")[:253]
+    if request and request != record.request:
+        record.request, record.requests = request, record.requests + 1
+    reports = filter(None, (agent.report for agent in draft.snapshot.agents.values()))
+    known = [(report.plan, report.saves) for report in reports if report.saves]
+    if known:
+        _, saves = max(known, key=lambda each: (each[0], each[1].step or 0))
+        record.answered = min(max(record.answered, saves.request), record.requests)
+        if saves.step is not None:
+            record.step, record.path = saves.step, saves.path[:1024]
+        if saves.problem:
+            draft.set_condition("Checkpointed", False, Problem("SaveFailed", saves.problem))
+        elif saves.step is not None:
+            draft.set_condition("Checkpointed", True, Problem("Saved", f"step {saves.step}"))
+        if saves.skipped:
+            draft.record("SkipCheckpoint", Problem("CheckpointCorrupt", saves.skipped), once=True)
+    if record != CheckpointRecord():
+        draft.status.checkpoint = record
