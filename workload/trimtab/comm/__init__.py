@@ -1,0 +1,1 @@
+"""Collectives that can be interrupted, behind one interface for gloo and NCCL."""

@@ -1,0 +1,87 @@
+"""Bring a group together, in a way that a newer Plan can interrupt at any point."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from trimtab.agent import ports
+from trimtab.comm import sockets
+from trimtab.comm.gloo import GlooGroup
+from trimtab.comm.group import Group, Interrupted
+from trimtab.comm.nccl import NcclGroup
+
+# Under the operator, hangs are for it to judge, and a peer may evaluate for hours.
+NO_TIMEOUT = timedelta(days=7)
+_POLL_SECONDS = 0.01
+
+
+def new_group(rank: int, size: int, device: torch.device, timeout: timedelta) -> Group:
+    kinds: dict[str, Callable[..., Group]] = {"cpu": GlooGroup, "cuda": NcclGroup}
+    if device.type not in kinds:
+        raise ValueError(f"the model is on {device}; Trimtab trains on CPUs, CUDA and ROCm")
+    return kinds[device.type](rank, size, device, timeout)
+
+
+def host_store(address: str) -> dist.TCPStore:
+    listener = ports.reserve(address)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def meet_by_environment(group: Group) -> None:
+    """Form the one group of a job that torchrun, or the like, has started."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
+    joins = store.add(f"trimtab/{attempt}/joins/{group.rank}", 1)
+    group.connect(dist.PrefixStore(f"trimtab/{attempt}/{joins}", store))
+
+
+def meet_at(group: Group, address: sockets.Address, name: str, arrived: Callable[[], None]) -> None:
+    """Raises `Interrupted` if the group is interrupted, or cannot be formed."""
+    reached = threading.Event()
+    formed: Future[None] = Future()
+
+    def form() -> None:
+        try:
+            _await_listener(group, address)
+            store = dist.TCPStore(*address, timeout=NO_TIMEOUT)
+            reached.set()
+            group.connect(dist.PrefixStore(name, store))
+            formed.set_result(None)
+        except BaseException as error:
+            formed.set_exception(error)
+
+    threading.Thread(target=form, name="trimtab-forming", daemon=True).start()
+    try:
+        while not (wait([formed], _POLL_SECONDS).done or group.broken):
+            if reached.is_set():
+                reached.clear()
+                arrived()
+        group.check()
+        formed.result()
+    except RuntimeError as error:
+        raise Interrupted(str(error)) from error
+    finally:
+        if not formed.done():  # end the wait of the thread that is left behind
+            sockets.shut_down(remote={address})
+
+
+def _await_listener(group: Group, address: sockets.Address) -> None:
+    """TCPStore's own attempts back off for long, and cannot be called off."""
+    while True:
+        group.check()
+        with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
+            return
+        time.sleep(0.05)

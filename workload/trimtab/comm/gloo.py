@@ -1,0 +1,76 @@
+"""gloo, for CPUs. Its `abort` wakes nobody, so a group is interrupted through its sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from trimtab.comm import sockets
+from trimtab.comm.group import Group
+from trimtab.protocol import ADDRESS_VARIABLE
+
+_MESH_TIMEOUT = timedelta(seconds=60)  # every rank has arrived by then
+_POLL = timedelta(seconds=0.1)
+_DRAIN_SECONDS = 1.0
+
+# Backends with an operation that never noticed its socket closing. Freeing one would block.
+_wedged: list[Any] = []
+
+
+class GlooGroup(Group):
+    _listeners: frozenset[sockets.Address] = frozenset()
+
+    def _connect(self, store: dist.Store) -> Any:
+        device, address = _create_device()
+        store.set(f"listener/{self.rank}", json.dumps(address))
+        keys = [f"listener/{rank}" for rank in range(self.size)]
+        # Each of the group's connections ends at one of these, and no other connection does.
+        self._listeners = frozenset(tuple(json.loads(each)) for each in store.multi_get(keys))
+        self.check()
+        options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices, options._timeout = [device], _MESH_TIMEOUT
+        return dist.ProcessGroupGloo(store, self.rank, self.size, options)
+
+    def _wait(self, work: dist.Work) -> None:
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # only a timeout, or else it is completed
+                work.wait(_POLL)
+            self.check()
+        work.wait()
+
+    def _abort(self) -> None:
+        if self._listeners:
+            sockets.shut_down(remote=self._listeners, local=self._listeners)
+
+    def _drain(self) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while not all(work.is_completed() for work in self._pending):
+            if time.monotonic() > deadline:
+                _wedged.append((self._backend, self._pending))
+                return
+            time.sleep(0.001)
+
+
+def _create_device() -> tuple[Any, sockets.Address]:
+    """A device, and the address on which it listens, which gloo does not tell."""
+    gloo: Any = dist.ProcessGroupGloo
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    while True:
+        before = sockets.listening()
+        if interface:
+            device = gloo.create_device(interface=interface)
+        elif host := os.environ.get(ADDRESS_VARIABLE):
+            device = gloo.create_device(hostname=host)
+        else:
+            device = gloo.create_default_device()
+        opened = sockets.listening() - before
+        if len(opened) == 1:  # or another thread began to listen at the same moment
+            return device, opened.pop()
+        if not opened:
+            raise OSError("gloo opened no TCP listener; is GLOO_DEVICE_TRANSPORT set?")

@@ -1,0 +1,45 @@
+"""NCCL, and RCCL under the same name, for GPUs: abort the communicator, and make a new one."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trimtab.comm.group import Group
+
+_POLL_SECONDS = 50e-6
+
+
+class NcclGroup(Group):
+    def _connect(self, store: dist.Store) -> Any:
+        # torch's own answer to a lost peer is to kill the process.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLS does not survive an abort
+        # NCCL's own set-up cannot be interrupted, so it begins only when all ranks are there.
+        store.set(f"arrived/{self.rank}", "")
+        store.wait([f"arrived/{rank}" for rank in range(self.size)])
+        self.check()
+        torch.cuda.set_device(self.device)  # this is a new thread
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = self._timeout
+        backend = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+        backend.eager_connect_single_device(self.device)
+        return backend
+
+    def _wait(self, work: dist.Work) -> None:
+        while not work.is_completed():  # `wait` would only order streams, and return at once
+            self.check()
+            time.sleep(_POLL_SECONDS)
+        work.wait()
+
+    def _abort(self) -> None:
+        if self._backend:
+            self._backend.abort()
+
+    def _drain(self) -> None:
+        torch.cuda.synchronize(self.device)
