@@ -1,3 +1,30 @@
-"""The part of Trimtab that runs in a training pod. Only what `__all__` lists is public."""
+"""The part of Trimtab that runs in a training pod. Only what `__all__` lists is public.
 
-__all__: list[str] = []
+The names are loaded on first use, since the agent and the operator import this package without
+torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trimtab.elastic.run import Run, join
+    from trimtab.elastic.step import Step
+    from trimtab.managed.run import manage
+
+__all__ = ["Run", "Step", "join", "manage"]
+
+_HOMES = {
+    "Run": "elastic.run",
+    "Step": "elastic.step",
+    "join": "elastic.run",
+    "manage": "managed.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trimtab.{_HOMES[name]}"), name)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from trimtab_operator.api.base import API_VERSION
-from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.job import CHECKPOINT_ANNOTATION, TrainingJob
 from trimtab_operator.api.status import Phase, Status
 from trimtab_operator.control import launch
 from trimtab_operator.control.edge import EdgeError
@@ -66,6 +66,7 @@ class Machine:
             if number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
                 continue  # under nohup
             asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, self._ask_for_checkpoint)
         self._wake()
         try:
             while not self._over():
@@ -119,6 +120,10 @@ class Machine:
         self._interrupts += 1
         spec = self._job.spec.model_copy(update={"suspend": True})
         self._job = self._job.model_copy(update={"spec": spec})
+        self._wake()
+
+    def _ask_for_checkpoint(self) -> None:
+        self._job.metadata.annotations[CHECKPOINT_ANNOTATION] = str(uuid.uuid4())
         self._wake()
 
     def _over(self) -> bool:

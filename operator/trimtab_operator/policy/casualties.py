@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from trimtab.protocol import Pace, Stage, WorkerReport
+from trimtab.protocol import Cause, Failure, Pace, Stage, WorkerReport
 from trimtab_operator.api.base import Mode
 from trimtab_operator.policy import losses
 from trimtab_operator.policy.draft import Draft
@@ -61,8 +61,9 @@ def _find_dead(draft: Draft, found: Casualties, lost: dict[str, Loss]) -> None:
         report = draft.latest_report(pod)
         if pod in lost:
             found.departure = lost[pod].problem
-        elif report and report.failure:
-            failures.append((report.failure.precedence, Charge.of(pod, report.failure)))
+        else:
+            failure = (report and report.failure) or Failure(Cause.SIGNAL, "a worker is gone")
+            failures.append((failure.precedence, Charge.of(pod, failure)))
     if failures:
         charge = min(failures, key=lambda each: each[0])[1]
         assert charge.pod
@@ -85,8 +86,7 @@ def _find_hung(draft: Draft, found: Casualties) -> None:
             found.pods.append(Loss(pod, why, Blame.NODE))
     elif late and waiting:
         pod, local = min(late)
-        rank = seats(draft).index((pod, local))
-        hang = Charge(Problem("Hang", "its peers have waited for it too long"), pod, rank)
+        hang = Charge(Problem("Hang", f"local rank {local} keeps its peers waiting"), pod)
         if draft.spec.remediation.mode is Mode.AUTO:
             found.seats, found.charge = late, hang
         else:

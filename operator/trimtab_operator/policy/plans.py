@@ -26,7 +26,7 @@ def current_plan(spec: Spec, status: Status) -> Plan:
 def _group(plan: PlanRecord) -> Group | None:
     if not (group := plan.group):
         return None
-    return Group(**group.model_dump() | {"size": plan.size, "absent": tuple(group.absent)})
+    return Group(size=plan.size, absent=tuple(group.absent), **group.model_dump(exclude={"absent"}))
 
 
 def _knobs(spec: Spec, status: Status) -> Knobs:

@@ -1,4 +1,4 @@
-"""The agent's account of one Plan's workers in this pod, from their start to their end."""
+"""The agent's account of its workers, from the Plan that starts them to the one that stops them."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import time
 
 from trimtab.agent import failures, processes
 from trimtab.agent.messages import Activity, Exited, Exiting, Raised, Spawned, Start
-from trimtab.protocol import Cause, Failure, Report, State
+from trimtab.agent.team import Team
+from trimtab.protocol import Cause, Failure, Plan, Report, State
 
 _STOPPED_SECONDS = 3.0  # profilers stop a process too, but only for a moment
 _EXIT_SECONDS = 3.0  # for a script that has raised: its exit handlers may be saving something
 
 
 class Attempt:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, pod: str) -> None:
         self.start = start
+        self.team = Team(start.plan, pod)
         self.spawned = False
         self._alive: dict[int, int | None] = {}  # ranks by PID; None for a wrapper
         self._failures: dict[int | None, Failure] = {}  # by rank
@@ -31,36 +33,66 @@ class Attempt:
     def ended(self) -> bool:
         return self.spawned and not self._alive
 
+    def continues_in(self, plan: Plan) -> bool:
+        first = self.start.plan
+        begun = first.group.attempt if first.group else first.number
+        return (plan.group.attempt if plan.group else plan.number) == begun
+
+    def order(self, local_ranks: tuple[int, ...]) -> Start:
+        """Start these workers again, with the ranks that they had, under the current Plan."""
+        now = self.team.plan
+        plan = dataclasses.replace(self.start.plan, number=now.number, group=now.group)
+        return Start(plan, self.start.node_rank, local_ranks)
+
     def note(self, message: Spawned | Exited | Exiting | Raised | Activity) -> None:
-        if message.plan != self.start.plan.number:
+        if message.plan < self.start.plan.number:
             return
         match message:
             case Spawned():
-                self.spawned = True
-                self._alive.update(zip(message.pids, message.ranks or [None], strict=True))
-                if self._terminated:  # a nested launcher was forking these at the time
-                    for pid in message.pids:
-                        processes.send_signal(pid, signal.SIGTERM)
+                self._note_spawn(message)
             case Activity(collective=True):
                 self._collective_at = time.monotonic()
             case Activity():
                 self._output_at = time.monotonic()
             case Raised():
                 failure = failures.from_exception(message.rank, message.summary, message.traceback)
-                self._failures[message.rank] = failure
-                self._fail_at(time.monotonic() + _EXIT_SECONDS)
+                if not self._empty_seat(failure, _EXIT_SECONDS):
+                    self._failures[message.rank] = failure
+                    self._fail_at(time.monotonic() + _EXIT_SECONDS)
             case Exiting() if message.rank in self._alive.values():
                 failure = failures.from_exit(message.rank, message.code, message.reason)
-                self._exiting[message.rank] = failure
+                if not self._empty_seat(failure, _EXIT_SECONDS):
+                    self._exiting[message.rank] = failure
             case Exited() if message.pid in self._alive:
-                self._note_exit(self._alive.pop(message.pid), message)
+                self._note_exit(message)
 
-    def _note_exit(self, rank: int | None, message: Exited) -> None:
+    def _note_spawn(self, message: Spawned) -> None:
+        self.spawned = True
+        self._alive.update(zip(message.pids, message.ranks or [None], strict=True))
+        for local_rank, pid in zip(message.local_ranks, message.pids, strict=False):
+            self.team.fill(local_rank, pid, message.plan)
+        if self._terminated:  # a launcher was forking these at the time
+            for pid in message.pids:
+                processes.send_signal(pid, signal.SIGTERM)
+
+    def _note_exit(self, message: Exited) -> None:
+        rank = self._alive[message.pid]
         failure = failures.from_exit(rank, message.code, message.stderr)
         if announced := self._exiting.pop(rank, None):
             failure = dataclasses.replace(failure, time=announced.time)
-        if message.code:
+        # While the group stands, nothing has cause to exit, even with 0.
+        if not self._empty_seat(failure) and (message.code or self.team.regroups):
             self.fail(failure)
+        del self._alive[message.pid]
+
+    def _empty_seat(self, failure: Failure, patience: float = 0.0) -> bool:
+        """True if the failure costs only that worker, and not the attempt."""
+        if failure.rank is None or not self.team.regroups:
+            return False
+        for pid, rank in self._alive.items():
+            if rank == failure.rank:
+                self.team.empty(pid, failure, patience)
+        return True
 
     def fail(self, failure: Failure) -> None:
         self._failures.setdefault(failure.rank, failure)
@@ -68,7 +100,7 @@ class Attempt:
 
     def lose_launcher(self, failure: Failure) -> None:
         """Workers die with their launcher, and nobody is left to report it."""
-        if not self.ended:
+        if not self.ended or self.team.regroups:
             self.fail(failure)
         self.spawned = True
         self._alive.clear()
@@ -85,7 +117,9 @@ class Attempt:
             if now - self._stopped_since.get(process.pid, now) >= _STOPPED_SECONDS:
                 rank = self._alive.get(process.pid, self._alive.get(process.parent))
                 summary = f"process {process.pid} ({process.name}) is stopped"
-                self.fail(Failure(Cause.STOPPED, summary, rank=rank, time=time.time()))
+                failure = Failure(Cause.STOPPED, summary, rank=rank, time=time.time())
+                if not self._empty_seat(failure):
+                    self.fail(failure)
         # Under a wrapper, a torchrun that we did not catch could train each pod on its own.
         if set(self._alive.values()) == {None}:
             for process in tree:
@@ -109,14 +143,17 @@ class Attempt:
             processes.send_signal(-pid if whole_group else pid, signal.SIGTERM)
 
     def report(self) -> Report:
-        now, plan = time.monotonic(), self.start.plan.number
+        return self.team.amend(self._report())
+
+    def _report(self) -> Report:
+        now, plan = time.monotonic(), self.team.plan.number
         known = self._exiting | self._failures
         first = min(known.values(), key=lambda each: each.precedence, default=None)
         if self._failed_at is not None and self._failed_at <= now:
             return Report(plan, State.FAILED, failure=first, failed_seconds=now - self._failed_at)
         if not self.spawned:
             return Report(plan, State.STARTING, stalled_seconds=now - self._output_at)
-        if self.ended and not self._failures:
+        if self.ended and not (self._failures or self.team.regroups):
             return Report(plan, State.SUCCEEDED)
         collective_at = self._collective_at or self._output_at
         return Report(

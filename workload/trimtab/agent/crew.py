@@ -15,8 +15,16 @@ from typing import Any
 from trimtab.agent import environment, failures, messages, processes
 from trimtab.agent.attempt import Attempt
 from trimtab.agent.command import CommandError, Program
-from trimtab.agent.messages import Activity, Exited, Exiting, Raised, Ready, Spawned, Start
-from trimtab.protocol import EXIT_PYTHON_TOO_OLD, Cause, Failure, ProtocolError, decode, encode
+from trimtab.agent.messages import Activity, Beat, Exited, Exiting, Raised, Ready, Spawned, Start
+from trimtab.protocol import (
+    EXIT_PYTHON_TOO_OLD,
+    Cause,
+    Failure,
+    Plan,
+    ProtocolError,
+    decode,
+    encode,
+)
 
 _SPAWN_SECONDS = 10.0
 _KILL_SECONDS = 60.0  # freeing a large GPU context is slow
@@ -34,6 +42,7 @@ class Crew:
         self._program, self._on_change = program, on_change
         self._launcher_pid: int | None = None
         self._launcher: asyncio.StreamWriter | None = None
+        self._spawner: asyncio.StreamWriter | None = None  # the launcher that has the workers
         self._nested_pids: list[int] = []
         self._stopping = False
         self._false_starts = 0
@@ -70,11 +79,22 @@ class Crew:
             except OSError as error:
                 raise CommandError(f"cannot run {command[0]}: {error.strerror}") from None
 
-    def start(self, start: Start) -> None:
-        self.attempt = Attempt(start)
+    def start(self, start: Start, pod: str) -> None:
+        self.attempt = Attempt(start, pod)
         self.keep_launcher()
         if self._launcher:  # or else when it is ready
             self._launcher.write(encode(start))
+
+    def follow(self, plan: Plan) -> None:
+        """Pass a Plan on to the workers that are running."""
+        if self.attempt:
+            self.attempt.team.follow(plan)
+            if plan.group and self._spawner:  # a nested launcher ends differently under a group
+                self._spawner.write(encode(self.attempt.order(())))
+
+    def respawn(self) -> None:
+        if self.attempt and self._spawner and (local_ranks := self.attempt.team.tend()):
+            self._spawner.write(encode(self.attempt.order(local_ranks)))
 
     async def stop(self, grace_seconds: float) -> bool:
         """End the attempt and all that it started. False if some process will not die."""
@@ -87,7 +107,7 @@ class Crew:
                 attempt.terminate(self._nested_pids)
                 await _until(lambda: attempt.ended and not self._others(), grace_seconds)
         dead = await processes.kill_descendants(_KILL_SECONDS, spare)
-        self.attempt, self._stopping = None, False
+        self.attempt, self._spawner, self._stopping = None, None, False
         self._nested_pids.clear()
         return dead
 
@@ -103,29 +123,36 @@ class Crew:
         return self._program.wrapper and len(processes.descendants()) > 1
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        pid, spawned = _peer_pid(writer), None
+        def send(message: object) -> None:
+            writer.write(encode(message))
+
+        pid, spawned = _peer_pid(writer), list[Spawned]()
         # Cancellation comes only as the agent exits, when asyncio would log it as an error.
         with contextlib.suppress(ConnectionError, ProtocolError, asyncio.CancelledError):
             async for line in reader:
-                message: Any = decode(line, Ready, Spawned, Exited, Exiting, Raised, Activity)
+                message: Any = decode(line, Beat, Ready, Spawned, Exited, Exiting, Raised, Activity)
                 if isinstance(message, Ready):
                     self._greet(message, pid, writer)
+                elif self.attempt and isinstance(message, Beat):
+                    self.attempt.team.hear(message, send)
                 elif self.attempt:
                     self.attempt.note(message)
-                if isinstance(message, Spawned):
-                    spawned = message
-                if not isinstance(message, Activity):
-                    self._on_change()
+                if isinstance(message, Spawned) and message.ranks and self.attempt:
+                    self._spawner = writer
+                    spawned += [message] if pid in self._nested_pids else []
+                self._on_change()
         writer.close()
         if pid in self._nested_pids:
             self._lose_nested(pid, spawned)
 
-    def _lose_nested(self, pid: int, spawned: Spawned | None) -> None:
+    def _lose_nested(self, pid: int, spawned: list[Spawned]) -> None:
         """Workers that a nested launcher still had have died with it, which a wrapper may hide."""
         self._nested_pids.remove(pid)
-        if self.attempt and spawned:
-            for worker in spawned.pids:
-                self.attempt.note(Exited(spawned.plan, worker, -signal.SIGKILL, ""))
+        self._spawner = None
+        if self.attempt:
+            for batch in spawned:
+                for worker in batch.pids:
+                    self.attempt.note(Exited(batch.plan, worker, -signal.SIGKILL, ""))
             self._on_change()
 
     def _greet(self, message: Ready, pid: int, writer: asyncio.StreamWriter) -> None:

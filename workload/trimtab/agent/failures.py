@@ -35,7 +35,7 @@ def from_exception(rank: int, summary: str, traceback: str) -> Failure:
 
 def from_exit(rank: int | None, code: int, stderr: str) -> Failure:
     last_error = next(reversed(_EXCEPTION_LINE.findall(stderr)), "")
-    if code > 0:
+    if code >= 0:
         last_line = stderr.strip().rpartition("\n")[2]
         cause = _cause(last_error)
         summary = f"exit code {code}: {last_error or last_line}".removesuffix(": ")

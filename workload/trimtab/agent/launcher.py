@@ -32,6 +32,7 @@ _LOCAL_RANK_MACRO = "${local_rank}"  # how torch.distributed.launch passes --loc
 @dataclass(frozen=True)
 class _Child:
     plan: int
+    mark: str
     stdout: MarkedStream
     stderr: MarkedStream
 
@@ -42,7 +43,7 @@ class Launcher:
         self._hosts_store = not program.wrapper and store.available()
         self._plan = Plan(0)
         self._children: dict[int, _Child] = {}
-        self._exit_codes: list[int] = []
+        self._exit_codes: dict[str, int] = {}  # of the latest process of each rank
         self._reported_output = 0.0
         self._terminated = False
         self._agent = messages.connect()
@@ -67,7 +68,7 @@ class Launcher:
                     return self._abandon()
         if self._terminated:
             return 128 + signal.SIGTERM
-        if self._hosts_store:
+        if self._hosts_store and not self._plan.group:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is no worker left to wait for
             store.leave(self._plan)
         return 0
@@ -78,7 +79,7 @@ class Launcher:
     def _nested_call_is_over(self) -> bool:
         """After a failure it is not: the wrapper must not go on to its next line."""
         ended = self._program.nested and self._exit_codes and not self._children
-        return bool(ended) and (self._terminated or not any(self._exit_codes))
+        return bool(ended) and (self._terminated or not any(self._exit_codes.values()))
 
     def _read_orders(self) -> bool:
         try:
@@ -103,17 +104,20 @@ class Launcher:
         if program.wrapper:
             variables = environment.for_wrapper(program, start, self._job) | intercept.environment()
             pid = self._spawn(f"node {start.node_rank}", variables, program.arguments)
-            self._send(Spawned(start.plan.number, (pid,), ()))
+            self._send(Spawned(start.plan.number, (pid,)))
             return
-        if self._hosts_store and start.node_rank == 0:
+        if self._hosts_store and start.node_rank == 0 and not start.plan.group:
             self._spawn_store()
         pids = {}
-        for local in range(program.processes):
+        everyone = tuple(range(program.processes))
+        local_ranks = everyone if start.local_ranks is None else start.local_ranks
+        for local in local_ranks:
             variables = environment.for_worker(program, start, local, self._job, self._hosts_store)
             arguments = [each.replace(_LOCAL_RANK_MACRO, str(local)) for each in program.arguments]
             rank = int(variables["RANK"])
             pids[rank] = self._spawn(f"rank {rank}", variables, arguments)
-        self._send(Spawned(start.plan.number, tuple(pids.values()), tuple(pids)))
+        if pids:
+            self._send(Spawned(start.plan.number, tuple(pids.values()), tuple(pids), local_ranks))
 
     def _spawn_store(self) -> None:
         with store.listen(self._plan) as listener:
@@ -139,7 +143,7 @@ class Launcher:
             os.close(writer)
             streams.append(MarkedStream(reader, target, mark, self._program.wrapper))
             self._selector.register(streams[-1], selectors.EVENT_READ)
-        self._children[pid] = _Child(self._plan.number, *streams)
+        self._children[pid] = _Child(self._plan.number, mark, *streams)
         return pid
 
     def _fork(self, name: str) -> int:
@@ -196,7 +200,7 @@ class Launcher:
             if child := self._children.pop(pid, None):
                 for stream in (child.stdout, child.stderr) * 2:  # the last output, then its end
                     self._copy(stream)
-                self._exit_codes.append(code)
+                self._exit_codes[child.mark] = code
                 self._send(Exited(child.plan, pid, code, child.stderr.tail))
 
     def _send(self, message: object) -> None:

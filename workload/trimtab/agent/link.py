@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 5.0
 _UNACKNOWLEDGED_MS = 5000  # TCP would otherwise retransmit to a dead operator for 15 minutes
 _LONGEST_PAUSE_SECONDS = 2.0
-_REPORT_SPACING_SECONDS = 0.05  # keeps a burst of changes under the operator's rate limit
+_REPORT_SPACING_SECONDS = 0.03  # keeps a burst of changes under the operator's rate limit
 
 
 class Link:
@@ -28,6 +28,7 @@ class Link:
     ) -> None:
         self._config, self._report, self._on_plan = config, report, on_plan
         self._changed = asyncio.Event()
+        self._sent: Report | None = None
         self._pause = 0.1
         self._trouble = ""
         self._tls = None
@@ -35,8 +36,9 @@ class Link:
             self._tls = ssl.create_default_context(cadata=config.certificate)
 
     def notify(self) -> None:
-        """Report now, rather than with the next heartbeat."""
-        self._changed.set()
+        """If the report has changed, send it now, rather than with the next heartbeat."""
+        if self._report() != self._sent:
+            self._changed.set()
 
     async def run(self) -> None:
         while True:
@@ -79,7 +81,8 @@ class Link:
         with contextlib.suppress(OSError):  # the reader meets the same error
             while True:
                 self._changed.clear()
-                writer.write(protocol.encode(self._report()))
+                self._sent = self._report()
+                writer.write(protocol.encode(self._sent))
                 await writer.drain()
                 await asyncio.sleep(_REPORT_SPACING_SECONDS)
                 with contextlib.suppress(asyncio.TimeoutError):

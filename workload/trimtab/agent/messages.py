@@ -31,13 +31,15 @@ class Start:
 
     plan: Plan
     node_rank: int
+    local_ranks: tuple[int, ...] | None = None  # of the workers to start, if not all
 
 
 @dataclass(frozen=True)
 class Spawned:
     plan: int
     pids: tuple[int, ...]
-    ranks: tuple[int, ...]  # empty for a wrapper
+    ranks: tuple[int, ...] = ()  # empty for a wrapper
+    local_ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Beat:
     level: Level
     worker: WorkerReport
     patience: float  # it is late if no other beat follows within so many seconds
+    terminated: bool = False
     step: int | None = None
     saves: Saves | None = None
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -25,6 +26,7 @@ from trimtab.protocol import AgentConfig, Plan, Report, State
 log = logging.getLogger(__name__)
 
 _INSPECT_SECONDS = 1.0
+_TEND_SECONDS = 0.05  # for workers that beat
 _FIRST_SCAN_SECONDS = 1.0  # how long slow storage may delay the workers
 
 
@@ -51,12 +53,16 @@ class Supervisor:
         link = asyncio.create_task(self._link.run())
         try:
             while not self._terminated and self._applied.exit_code is None:
+                beating = (attempt := self._crew.attempt) and attempt.team.in_use
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), _INSPECT_SECONDS)
+                    pause = _TEND_SECONDS if beating else _INSPECT_SECONDS
+                    await asyncio.wait_for(self._wake.wait(), pause)
                 self._wake.clear()
                 if self._newest is not self._applied and not self._terminated:
                     await self._apply(self._newest)
                 self._inspect()
+                self._crew.respawn()
+                self._link.notify()
             if self._applied.exit_code is not None:
                 return self._applied.exit_code
             await self._stop(graceful=True)
@@ -66,9 +72,18 @@ class Supervisor:
             await self._crew.close()
 
     def _receive(self, plan: Plan) -> None:
-        if plan.number > self._newest.number:
-            self._newest = plan
-            self._wake.set()
+        newest = self._newest
+        if (plan.number, plan.knobs.revision) <= (newest.number, newest.knobs.revision):
+            return
+        self._newest = plan
+        self._crew.follow(plan)
+        if self._applied is newest and self._changes_no_process(plan):
+            self._applied = plan
+        self._changed()
+
+    def _changes_no_process(self, plan: Plan) -> bool:
+        attempt = self._crew.attempt
+        return attempt.continues_in(plan) if attempt else plan.number == self._applied.number
 
     def _terminate(self) -> None:
         self._terminated = True
@@ -86,19 +101,25 @@ class Supervisor:
         await self._stop(plan.graceful)
         self._checkpoint_before = None
         # Two pods watch the folder: enough to lose one, and no load on the storage.
-        if self._pod in plan.pods[:1] + plan.pods[-1:] and (folder := self._config.checkpoint_path):
+        watches = not plan.group and self._pod in plan.pods[:1] + plan.pods[-1:]
+        if watches and (folder := self._config.checkpoint_path):
             self._checkpoint_before = asyncio.create_task(progress.newest_checkpoint(folder))
             await asyncio.wait([self._checkpoint_before], timeout=_FIRST_SCAN_SECONDS)
-        if (
-            self._pod in plan.pods
-            and plan is self._newest
-            and not (self._stuck or self._terminated)
-        ):
+        if plan is self._newest and not (self._stuck or self._terminated):
+            self._start(plan)
+        self._applied = plan
+
+    def _start(self, plan: Plan) -> None:
+        if plan.group and not plan.group.released:  # its workers wait in `trimtab.join`
+            log.info("plan %d: standing by as a spare", plan.number)
+            others = tuple(pod for pod in plan.pods if pod != self._pod)
+            plan = dataclasses.replace(plan, pods=(*others, self._pod))
+            self._crew.start(Start(plan, len(others)), self._pod)
+            self._crew.follow(self._newest)
+        elif self._pod in plan.pods:
             node_rank = plan.pods.index(self._pod)
             log.info("plan %d: training as node %d of %d", plan.number, node_rank, len(plan.pods))
-            self._crew.start(Start(plan, node_rank))
-        self._applied = plan
-        self._link.notify()
+            self._crew.start(Start(plan, node_rank), self._pod)
 
     async def _stop(self, graceful: bool) -> None:
         if not self._crew.attempt:
@@ -125,11 +146,12 @@ class Supervisor:
         plan = self._newest.number
         if self._stuck:
             return Report(plan, State.STUCK)
+        report = self._crew.attempt.report() if self._crew.attempt else None
         # After a SIGTERM, a script that saves and exits with 0 has not finished.
         if self._terminated or self._newest is not self._applied:
-            return Report(plan, State.STOPPING)
-        if self._crew.attempt:
-            return self._crew.attempt.report()
+            return dataclasses.replace(report or Report(), plan=plan, state=State.STOPPING)
+        if report:
+            return report
         state = State.IDLE if self._crew.ready else State.STARTING
         return Report(plan, state, self._port.getsockname()[1], saved_in=self._saved_in)
 

@@ -17,13 +17,27 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from trimtab.agent import messages
 from trimtab.protocol import MAX_FAILURE_CHARS, encode
 
 _PULSE_SECONDS = 0.5
+
+_running = False
+_epilogue: Callable[[], None] | None = None
+
+
+def running() -> bool:
+    """Whether a launcher started this process as a worker."""
+    return _running
+
+
+def after_script(epilogue: Callable[[], None] | None) -> None:
+    """Call this if the script ends well: unlike an exit handler, it may still start threads."""
+    global _epilogue
+    _epilogue = epilogue
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
@@ -32,7 +46,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     plan = int(os.environ[messages.PLAN_VARIABLE])
     start_pulse(plan)
     try:
-        _run_as_main(arguments)
+        _run_to_the_end(arguments)
     except SystemExit as ending:
         code = ending.code % 256 if isinstance(ending.code, int) else int(ending.code is not None)
         if code and os.getpid() == pid:
@@ -50,6 +64,18 @@ def main(arguments: Sequence[str]) -> NoReturn:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
     sys.exit(0)
+
+
+def _run_to_the_end(arguments: Sequence[str]) -> None:
+    global _running
+    _running, pid = True, os.getpid()
+    try:
+        _run_as_main(arguments)
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+    if _epilogue and os.getpid() == pid:
+        _epilogue()
 
 
 def search_folder(arguments: Sequence[str]) -> str | None:

@@ -21,7 +21,9 @@ _BEAT_SECONDS = 0.2
 
 
 class Session:
-    def __init__(self, level: Level, on_plan: Callable[[Plan], None] = lambda _: None) -> None:
+    def __init__(
+        self, level: Level, on_plan: Callable[[Plan], None] = lambda _: None, store_port: int = 0
+    ) -> None:
         """`on_plan` is called on another thread, so that it can interrupt the training one."""
         self.supervised = messages.PLAN_VARIABLE in os.environ
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -30,7 +32,8 @@ class Session:
         self.step: int | None = None  # steps committed; sent with the next beat
         self.saves: Callable[[], Saves | None] = lambda: None
         self.terminated = False  # by SIGTERM
-        self.worker = WorkerReport(Stage.STANDBY, born=int(os.getenv(messages.PLAN_VARIABLE, 0)))
+        born = int(os.environ.get(messages.PLAN_VARIABLE, 0))
+        self.worker = WorkerReport(Stage.STANDBY, born=born, store_port=store_port)
         self._level, self._on_plan = level, on_plan
         self._news = threading.Event()
         self._sending = threading.Lock()
@@ -79,7 +82,13 @@ class Session:
             if self._agent:
                 worker = dataclasses.replace(self.worker, pace=pace)
                 beat = messages.Beat(
-                    self.local_rank, self._level, worker, patience, self.step, self.saves()
+                    self.local_rank,
+                    self._level,
+                    worker,
+                    patience,
+                    self.terminated,
+                    self.step,
+                    self.saves(),
                 )
                 self._agent.sendall(protocol.encode(beat))
         return min(due, _BEAT_SECONDS)

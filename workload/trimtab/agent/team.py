@@ -1,0 +1,161 @@
+"""The workers of an attempt that use Trimtab's loops: relay Plans to them, and collect their beats.
+
+Once a Plan has a group, a worker's death no longer ends the attempt. Its seat is emptied, and then
+filled with a new process, while the other workers train on.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trimtab.agent import processes
+from trimtab.agent.messages import Beat
+from trimtab.protocol import Cause, Failure, Level, Pace, Plan, Report, Stage, WorkerReport
+
+Send = Callable[[object], None]
+
+_SHORTEST_PATIENCE_SECONDS = 1.0
+_RESPAWN_SECONDS = 1.0  # the survivors' recovery goes first, unless they are waiting for this
+_LONGEST_BACKOFF_SECONDS = 30.0
+_STRAY_SIGTERM_SECONDS = 1.0
+
+
+@dataclass
+class _Line:
+    beat: Beat
+    heard: float
+    send: Send
+
+    @property
+    def report(self) -> WorkerReport:
+        patience = max(self.beat.patience, _SHORTEST_PATIENCE_SECONDS)
+        silent = time.monotonic() - self.heard >= patience
+        return dataclasses.replace(self.beat.worker, pace=Pace.LATE) if silent else self.beat.worker
+
+
+@dataclass
+class _Seat:
+    pid: int
+    born: int
+    crashes: int = 0
+    failure: Failure | None = None  # of its last process that failed
+    emptied: float | None = None
+    kill_at: float = math.inf
+    respawning: bool = False
+
+
+class Team:
+    def __init__(self, plan: Plan, pod: str) -> None:
+        self.plan, self._first, self._pod = plan, plan.number, pod
+        self._lines: dict[int, _Line] = {}  # like the seats, by local rank
+        self._seats: dict[int, _Seat] = {}
+        self._step: int | None = None
+        self._stepped_at: float | None = None
+
+    @property
+    def regroups(self) -> bool:
+        return bool(self.plan.group and not self.plan.group.released)
+
+    @property
+    def in_use(self) -> bool:
+        return self.regroups or bool(self._lines)
+
+    def follow(self, plan: Plan) -> None:
+        for local_rank, line in self._lines.items():
+            seated = self.plan.rank_of(self._pod, local_rank) is not None
+            dropped = seated and plan.group and plan.rank_of(self._pod, local_rank) is None
+            if dropped and line.report.pace is Pace.LATE:
+                self._seats[local_rank].kill_at = 0  # it would never notice
+            line.send(plan)
+        self.plan = plan
+
+    def fill(self, local_rank: int, pid: int, born: int) -> None:
+        old = self._seats.get(local_rank) if self.plan.group else None
+        self._seats[local_rank] = seat = _Seat(pid, born)
+        self._lines.pop(local_rank, None)
+        if old:
+            seat.crashes, seat.failure = old.crashes, old.failure
+
+    def hear(self, beat: Beat, send: Send) -> None:
+        seat, now = self._seats.get(beat.local_rank), time.monotonic()
+        if beat.worker.born < (seat.born if seat else self._first) or (seat and seat.emptied):
+            return
+        if (line := self._lines.get(beat.local_rank)) is None or line.send is not send:
+            send(self.plan)
+        self._lines[beat.local_rank] = _Line(beat, now, send)
+        if beat.step is not None and (line is None or beat.step != line.beat.step):
+            self._stepped_at = now
+            self._step = max(each.beat.step or 0 for each in self._lines.values())
+        if seat and beat.terminated and self.regroups:  # perhaps by a person, and not with its pod
+            seat.kill_at = min(seat.kill_at, now + _STRAY_SIGTERM_SECONDS)
+
+    def empty(self, pid: int, failure: Failure, patience: float = 0.0) -> None:
+        """The worker has failed. If it has not exited within `patience`, it is killed."""
+        for local_rank, seat in self._seats.items():
+            if seat.pid == pid and not seat.emptied:
+                line = self._lines.pop(local_rank, None)
+                suspect = failure.cause is Cause.DEVICE or not (line and line.beat.worker.group)
+                seat.crashes = seat.crashes + 1 if suspect else 0
+                seat.failure, seat.emptied = failure, time.monotonic()
+                seat.kill_at = min(seat.kill_at, seat.emptied + patience)
+
+    def tend(self) -> tuple[int, ...]:
+        """Kill what is due. Returns the local ranks that are to be started anew."""
+        now, due = time.monotonic(), []
+        for local_rank, seat in self._seats.items():
+            if seat.respawning or (seat.kill_at > now and not seat.emptied):
+                continue
+            if _has_processes(seat.pid):
+                if seat.kill_at <= now:
+                    processes.send_signal(-seat.pid, signal.SIGKILL)
+            elif seat.emptied and now >= seat.emptied + self._pause_before_respawn(seat):
+                seat.respawning = True
+                due.append(local_rank)
+        return tuple(due)
+
+    def amend(self, report: Report) -> Report:
+        """Add what the beats tell, which is more than output and collectives do."""
+        if not self.in_use:
+            return report
+        lines = list(self._lines.values())
+        levels = {line.beat.level for line in lines}
+        all_beat = len(levels) == 1 and len(lines) >= len(self._seats)
+        level = Level.ELASTIC if self.plan.group else levels.pop() if all_beat else Level.SCRIPT
+        failures = [seat.failure for seat in self._seats.values() if seat.failure and self.regroups]
+        idle = time.monotonic() - self._stepped_at if self._stepped_at else report.stalled_seconds
+        overdue = lines and all(line.report.pace in (Pace.LATE, Pace.STUCK) for line in lines)
+        return dataclasses.replace(
+            report,
+            level=level,
+            workers=tuple(map(self._worker, sorted(self._seats))) if level is Level.ELASTIC else (),
+            failure=report.failure or max(failures, key=lambda each: each.time, default=None),
+            saves=next((line.beat.saves for line in lines if line.beat.saves), None),
+            step=self._step,
+            quiet_seconds=idle if overdue else 0.0,
+            stalled_seconds=idle if level is Level.ELASTIC else report.stalled_seconds,
+        )
+
+    def _worker(self, local_rank: int) -> WorkerReport:
+        seat, line = self._seats[local_rank], self._lines.get(local_rank)
+        report = line.report if line else WorkerReport(Stage.DOWN, born=seat.born)
+        return dataclasses.replace(report, crashes=seat.crashes)
+
+    def _pause_before_respawn(self, seat: _Seat) -> float:
+        if seat.crashes:
+            return min(2.0 ** min(seat.crashes - 1, 10), _LONGEST_BACKOFF_SECONDS)
+        return 0.0 if self.plan.group and self.plan.group.paused else _RESPAWN_SECONDS
+
+
+def _has_processes(group: int) -> bool:
+    """A worker leads a process group, which has its loader's processes too."""
+    try:
+        os.killpg(group, 0)
+    except ProcessLookupError:
+        return False
+    return True

@@ -1,0 +1,223 @@
+"""A worker between steps: the one place where groups change, and where checkpoints begin."""
+
+from __future__ import annotations
+
+import secrets
+import signal
+import sys
+from typing import NoReturn
+
+from torch import Tensor
+
+from trimtab.agent import worker
+from trimtab.checkpoint.checkpointer import Checkpointer
+from trimtab.comm.group import Group, Interrupted
+from trimtab.elastic import census, vote
+from trimtab.elastic.replica import Replica
+from trimtab.elastic.seating import Seating
+from trimtab.elastic.vote import Ballot, Tally
+from trimtab.protocol import Saves, Stage
+from trimtab.session.watch import Phase
+
+_NONCE_BITS = 32
+
+
+class Member:
+    def __init__(self, replica: Replica, data_digest: int, checkpoint_path: str | None) -> None:
+        self._replica, self._data_digest = replica, data_digest
+        self._checkpoints: Checkpointer | None = None
+        self.seating = Seating(replica.device, on_break=self._abandon_save)
+        self.session = session = self.seating.session
+        if path := session.checkpoint_path or checkpoint_path:
+            self._checkpoints = Checkpointer(path, lambda: session.knobs)
+            session.saves = self._saves
+        self.save_wanted = False  # by the script
+        self._total: int | None = None
+        self._agreed: Tally | None = None  # by the last commit, and not yet acted on
+        self._census = census.Census([])
+        self._rank: int | None = None  # in the last group that was whole
+        self._saved_for_sigterm = self._script_ended = False
+        if self.seating.elastic:
+            worker.after_script(self._linger)
+        self._regroup()
+
+    @property
+    def group(self) -> Group:
+        assert self.seating.group, "a step is offered only in a group"
+        return self.seating.group
+
+    def reach_step(self, total: int) -> bool:
+        """Wait until the next step can be taken. False if there is none to take."""
+        self._total = total
+        self._carry_out_agreement()
+        while True:
+            if self.seating.group is None:
+                self._regroup()
+            if self._replica.state.step >= total or self._census.training_is_over:
+                return False
+            if any(each.done for each in self._census.entries):
+                step = self._replica.state.step
+                raise RuntimeError(f"another worker left the training loop at step {step}")
+            if not self.seating.paused:
+                return True
+            self._wait_for_plan()
+
+    def vote(self, weight: float, loss: Tensor | float, redo: bool) -> Tally:
+        session, checkpoints, step = self.session, self._checkpoints, self._replica.state.step
+        chief = checkpoints if self.group.rank == 0 else None
+        plan = session.plan.number if self.seating.elastic else 0
+        used = self._replica.gradients.send_rest()
+        new_sigterm = session.terminated and not self._saved_for_sigterm
+        ballot = Ballot(
+            step=step,
+            plan=plan,
+            plan_squared=plan**2,
+            weight=weight,
+            redo=redo or self._replica.gradients.spoilt,
+            leaving=session.terminated,
+            halted=self.seating.halted,
+            must_save=self.save_wanted or new_sigterm or step + 1 == self._total,
+            saving=bool(checkpoints and checkpoints.busy),
+            save_due=bool(chief and chief.due()),
+            request=chief.requested() if chief else 0,
+            nonce=secrets.randbits(_NONCE_BITS) if chief else 0,
+        )
+        with session.watch.during(waiting=True):
+            return vote.cast(self.group, ballot, loss, used)
+
+    def commit(self, tally: Tally, factor: float) -> None:
+        self._replica.update(self.seating.plan.number, tally.used, factor)
+        self.session.step, self._agreed = self._replica.state.step, tally
+        self.session.watch.enter(Phase.BETWEEN)
+
+    def lose_group(self, cause: Interrupted) -> None:
+        self.seating.leave()
+        self._abandon_save()
+        if not self.seating.elastic:  # the launcher will restart us all
+            raise RuntimeError(f"the connection to another worker broke: {cause}") from cause
+        self.session.watch.enter(Phase.BROKEN, waiting=True)
+
+    def _carry_out_agreement(self) -> None:
+        """Only now, so that what the script does after a commit is part of the state."""
+        tally, self._agreed = self._agreed, None
+        if tally is None:
+            return
+        sums = tally.sums
+        # Without checkpoints, the last workers hold on for as long as a successor could come.
+        stop = sums.halted or (sums.leaving == self.group.size and self._checkpoints)
+        if stop or sums.must_save or ((sums.save_due or sums.request) and not sums.saving):
+            self._save(self.group.rank, self.group.size, sums.nonce, sums.request)
+            self.save_wanted = False
+            self._saved_for_sigterm = self.session.terminated and bool(sums.leaving)
+        if stop:
+            self._exit()
+        if tally.common_plan and tally.common_plan > self.seating.plan.number:
+            self.seating.leave()
+
+    def _regroup(self) -> None:
+        """Return as a member of a whole group, with its state. A spare waits in here."""
+        while True:
+            try:
+                if not self.seating.elastic:
+                    return self._take_census(self.seating.sit_down())
+                if offer := self.seating.offer():
+                    return self._take_census(self.seating.take(*offer))
+            except Interrupted as cause:
+                self.lose_group(cause)
+                continue
+            if self._script_ended:
+                return None
+            self._stand_by()
+
+    def _take_census(self, group: Group) -> None:
+        replica, session = self._replica, self.session
+        saved = self._checkpoints.saves().step if self._checkpoints else None
+        at_end = replica.lineage is not None and replica.state.step == self._total
+        own = census.Entry(
+            data=self._data_digest,
+            newcomer=not self._census.entries,
+            leader=session.worker.leader,
+            done=self._script_ended,
+            wants_save=self.seating.paused or at_end,
+            saved_step=-1 if saved is None else saved,
+            nonce=secrets.randbits(_NONCE_BITS),
+        )
+        session.watch.enter(Phase.RESTORE, waiting=True)
+        self._census = census.take(group, own, replica, self._checkpoints)
+        self._rank, session.step = group.rank, replica.state.step
+        leader = self._census.leader == group.rank
+        session.announce(stage=Stage.MEMBER, group=self.seating.plan.number, leader=leader)
+        chief, wanted = self._census.entries[0], any(e.wants_save for e in self._census.entries)
+        if wanted and replica.state.step > max(chief.saved_step, 0):
+            self._save(group.rank, group.size, chief.nonce)
+
+    def _stand_by(self) -> None:
+        """Wait a moment, with no group. A worker that is not needed never returns to its script."""
+        seating, session = self.seating, self.session
+        if seating.released:
+            self._exit(0)
+        if seating.halted:
+            if self._rank == 0 and self._replica.lineage is not None and self._replica.state.step:
+                self._save(0, 1, secrets.randbits(_NONCE_BITS))
+            self._exit()
+        if seating.has_new_plan and not seating.offer():
+            self._rank = None
+            session.watch.enter(Phase.IDLE)
+            if session.worker.stage is not Stage.STANDBY:
+                session.announce(stage=Stage.STANDBY, leader=False)
+        if session.terminated and session.worker.stage is Stage.STANDBY:
+            self._exit()
+        session.wait_for_news()
+
+    def _wait_for_plan(self) -> None:
+        """In a paused group, whose state the census has begun to save."""
+        self.session.watch.enter(Phase.IDLE)
+        while not self.seating.has_new_plan:
+            if self.session.terminated and self._checkpoints:
+                self._exit()
+            self.session.wait_for_news()
+        if self.seating.halted:
+            self._exit()
+        self.seating.leave()
+
+    def _linger(self) -> None:
+        """Stay after the script's end, in case the leader dies before it has saved the result."""
+        self._script_ended = True
+        seating, session = self.seating, self.session
+        while not (seating.released or seating.halted or session.terminated):
+            if seating.offer():
+                seating.leave()
+                self._regroup()
+            elif session.worker.stage is Stage.DONE or self._is_saving():
+                session.wait_for_news()
+            else:
+                session.watch.enter(Phase.IDLE)
+                session.announce(stage=Stage.DONE)
+        seating.leave()
+
+    def _save(self, rank: int, world: int, nonce: int, request: int = 0) -> None:
+        if self._checkpoints:
+            with self.session.watch.during(Phase.SAVE):
+                capture, plan = self._replica.state.capture(), self.seating.plan.number
+                self._checkpoints.save(
+                    capture, plan=plan, nonce=nonce, rank=rank, world=world, request=request
+                )
+
+    def _is_saving(self) -> bool:
+        return bool(self._checkpoints and self._checkpoints.busy)
+
+    def _abandon_save(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.abandon()
+
+    def _saves(self) -> Saves | None:
+        return self._checkpoints.saves() if self._checkpoints and self._rank == 0 else None
+
+    def _exit(self, code: int = 128 + signal.SIGTERM) -> NoReturn:
+        self.session.watch.enter(Phase.SAVE)
+        if self._checkpoints:
+            self._checkpoints.wait()
+        self.session.announce()  # with what was saved
+        self.seating.leave()
+        worker.after_script(None)
+        sys.exit(code)

@@ -1,0 +1,139 @@
+"""`trimtab.join`, and the run that it returns."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trimtab.data.loader import Loader
+from trimtab.elastic.member import Member
+from trimtab.elastic.replica import Replica
+from trimtab.elastic.step import Step, Workshop
+from trimtab.session.watch import Phase
+
+Result = TypeVar("Result")
+
+
+def join(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    dataset: Any,
+    *,
+    global_batch_size: int,
+    state: Mapping[str, Any] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    micro_batch_size: int | None = None,
+    num_workers: int = 0,
+    checkpoint_path: str | None = None,
+) -> Run:
+    """Become a worker of the job, and take on its state. A spare waits in here until it is needed.
+
+    `model` is unwrapped and on its device, and `dataset` is map-style. `state` holds whatever else
+    has a `state_dict`; its learning-rate schedulers are stepped with the optimizer. A micro-batch
+    is by default a worker's share at the job's full size. A TrainingJob's `checkpoint.path` wins
+    over `checkpoint_path`.
+    """
+    _check_model(model)
+    if micro_batch_size is not None and micro_batch_size < 1:
+        raise ValueError(f"micro_batch_size must be at least 1, not {micro_batch_size}")
+    replica = Replica(model, optimizer, state or {})
+    # Before the group forms: the loader's processes must not inherit its sockets.
+    loader = Loader(
+        dataset,
+        global_batch_size,
+        collate_fn=collate_fn,
+        shuffle=shuffle,
+        seed=seed,
+        num_workers=num_workers,
+        device=replica.device,
+    )
+    data_digest = zlib.crc32(repr((len(dataset), global_batch_size, shuffle, seed)).encode())
+    member = Member(replica, data_digest, checkpoint_path and str(checkpoint_path))
+    micro_batch_size = micro_batch_size or math.ceil(global_batch_size / member.seating.full_size)
+    member.session.watch.enter(Phase.START)
+    return Run(Workshop(replica, member, loader, global_batch_size, micro_batch_size))
+
+
+class Run:
+    """This worker's part in a job. Made by `join`."""
+
+    def __init__(self, workshop: Workshop) -> None:
+        self._shop = workshop
+        self._session = workshop.member.session
+        self._stepped_in: int | None = None  # the Plan of this process's last commit
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one worker. It changes when that worker is lost, so ask each time."""
+        return self._session.worker.leader
+
+    def steps(self, total: int) -> Iterator[Step]:
+        """Offer steps until the job has committed `total`, counted from its very start."""
+        member, watch = self._shop.member, self._session.watch
+        try:
+            while member.reach_step(total):
+                plan, step = member.seating.plan.number, Step(self._shop)
+                if self._stepped_in is None:
+                    watch.enter(Phase.START)
+                else:
+                    watch.enter(Phase.STEP if self._stepped_in == plan else Phase.RESHAPED)
+                yield step
+                if not step._entered:
+                    raise RuntimeError("each step must be used as `with step:`")
+                if self._shop.replica.lineage is None:
+                    raise RuntimeError("the optimizer step failed halfway; the weights are unsound")
+                if step.committed:
+                    self._stepped_in = plan
+        finally:
+            watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
+
+    def evaluate(self, function: Callable[[], Result]) -> Result:
+        """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`."""
+        model = self._shop.replica.model
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            with self._session.watch.during(Phase.EVALUATE), torch.no_grad():
+                model.eval()
+                return function()
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def checkpoint(self) -> None:
+        """Ask for a checkpoint after the next commit. One worker's asking is enough."""
+        self._shop.member.save_wanted = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole model's weights and buffers, on the CPU. Every worker calls it."""
+        copies: dict[tuple[int, torch.Size, tuple[int, ...]], Tensor] = {}
+
+        def copy(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            key = value.data_ptr(), value.shape, value.stride()  # tied weights stay tied
+            if key not in copies:
+                copies[key] = value.to("cpu", copy=True)
+            return copies[key]
+
+        with self._session.watch.during(Phase.SAVE):
+            return {
+                name: copy(each) for name, each in self._shop.replica.model.state_dict().items()
+            }
+
+
+def _check_model(model: nn.Module) -> None:
+    parameters = list(model.parameters())
+    if not any(each.requires_grad for each in parameters):
+        raise ValueError("the model has no parameter to train")
+    sharded = any(hasattr(each, "device_mesh") for each in parameters)
+    if sharded or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise TypeError("join() takes an unwrapped model; to keep DDP or FSDP, use trimtab.manage")
+    if len(devices := {str(each.device) for each in parameters}) > 1:
+        raise ValueError(f"the model must be on one device, not {', '.join(sorted(devices))}")

@@ -1,0 +1,110 @@
+"""Which group this worker belongs in: as the newest Plan says, or as its launcher once did."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+
+from trimtab import protocol
+from trimtab.agent import worker
+from trimtab.comm import forming
+from trimtab.comm.group import Group
+from trimtab.protocol import Level, Plan, Stage
+from trimtab.session.session import Session
+from trimtab.session.watch import Phase
+
+_UNSUPERVISED_TIMEOUT = timedelta(minutes=30)  # as torch's own
+
+
+class Seating:
+    def __init__(self, device: torch.device, on_break: Callable[[], None]) -> None:
+        # Only a worker that the launcher started can be started again on its own.
+        self.elastic = worker.running()
+        self.plan = Plan(0)  # of the group that was last tried
+        self.group: Group | None = None
+        self._device, self._on_break = device, on_break
+        self._pod = os.environ.get(protocol.POD_VARIABLE, "")
+        self._forming = False
+        if self.elastic:
+            self._store = forming.host_store(os.environ[protocol.ADDRESS_VARIABLE])
+            self.session = Session(Level.ELASTIC, self._on_plan, self._store.port)
+        else:
+            self.session = Session(Level.MANAGED)
+
+    @property
+    def full_size(self) -> int:
+        if group := self.plan.group:
+            return self.plan.nodes * group.processes
+        return int(os.environ.get("WORLD_SIZE", 1))
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.plan.group and self.plan.group.paused)
+
+    @property
+    def halted(self) -> bool:
+        """Whether the whole job is to stop, rather than this pod."""
+        if not self.elastic:
+            return self.session.terminated
+        plan = self.session.plan
+        return plan.graceful and self._is_new(plan)
+
+    @property
+    def released(self) -> bool:
+        return bool((group := self.session.plan.group) and group.released)
+
+    @property
+    def has_new_plan(self) -> bool:
+        return self.elastic and self._is_new(self.session.plan)
+
+    def offer(self) -> tuple[Plan, int] | None:
+        """A Plan that has not been tried yet, and this worker's rank in it."""
+        plan = self.session.plan
+        rank = plan.rank_of(self._pod, self.session.local_rank) if self._is_new(plan) else None
+        return None if rank is None or self.released else (plan, rank)
+
+    def sit_down(self) -> Group:
+        """Form the one group of a job that does not re-form."""
+        rank = int(os.environ.get("RANK", 0))
+        self.group = forming.new_group(rank, self.full_size, self._device, _UNSUPERVISED_TIMEOUT)
+        if self.group.size > 1:
+            forming.meet_by_environment(self.group)
+        return self.group
+
+    def take(self, plan: Plan, rank: int) -> Group:
+        assert plan.group
+        group = forming.new_group(rank, len(plan.group.seats), self._device, forming.NO_TIMEOUT)
+        self.plan, self._forming, self.group = plan, True, group
+        self._on_plan(self.session.plan)  # a newer one may have come just now
+        self.session.watch.enter(Phase.REACH)
+        self.session.announce(stage=Stage.REACHING)
+        if group.size > 1:
+            address = plan.store_host, plan.store_port
+            forming.meet_at(group, address, str(plan.number), self._arrived)
+        self._forming = False
+        self._arrived()
+        return group
+
+    def leave(self) -> None:
+        if group := self.group:
+            self.group = None
+            group.close()
+
+    def _arrived(self) -> None:
+        self.session.watch.enter(Phase.RESTORE, waiting=True)
+        self.session.announce(stage=Stage.MEMBER)
+
+    def _is_new(self, plan: Plan) -> bool:
+        return plan.number > max(self.plan.number, self.session.worker.born)
+
+    def _on_plan(self, plan: Plan) -> None:
+        group, current = self.group, self.plan.number
+        if not (self.elastic and group and plan.number > current):
+            return
+        # Any other Plan waits until the vote shows that all ranks hold it.
+        if self._forming or (plan.group and plan.group.abandon >= current):
+            group.interrupt()
+            self._on_break()

@@ -1,0 +1,168 @@
+"""One try at one step: the object that the script's loop works with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.comm.group import Interrupted
+from trimtab.data import order
+from trimtab.data.loader import Loader
+from trimtab.elastic.member import Member
+from trimtab.elastic.replica import Replica
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+class _Redo(BaseException):
+    """All ranks have agreed to try this step again, in the same group."""
+
+
+@dataclass
+class Workshop:
+    """What every step works with, and what one try leaves for the next."""
+
+    replica: Replica
+    member: Member
+    loader: Loader
+    global_batch_size: int
+    micro_batch_size: int
+    non_finite_step: int | None = None
+
+
+class Step:
+    """Use it as `with step:`. After a fault in that block, the same step is offered again."""
+
+    number: int
+    """Counted from 0."""
+    committed: bool = False
+    loss: float = math.nan
+    """The weighted mean over the global batch, once committed."""
+    grad_norm: float = math.nan
+    """Before clipping, once committed."""
+
+    def __init__(self, workshop: Workshop) -> None:
+        self.number = workshop.replica.state.step
+        self._shop, self._group = workshop, workshop.member.group
+        share = order.shares(workshop.global_batch_size, self._group.size)[self._group.rank]
+        self._sizes = order.split(share, workshop.micro_batch_size)
+        self._taken = 0
+        self._unweighed: int | None = None  # the size of a micro-batch that awaits `backward`
+        self._weight = 0.0
+        self._loss: Tensor | float = 0.0
+        self._entered = self._open = self._voted = False
+
+    def __enter__(self) -> Step:
+        if self._entered:
+            raise RuntimeError("a step can be entered only once")
+        self._entered = self._open = True
+        self._shop.replica.keep_buffers()
+        self._shop.replica.gradients.begin(self._group)
+        return self
+
+    def micro_batches(self) -> Iterator[Any]:
+        """This worker's share of the global batch, collated, on the model's device."""
+        self._require_open("micro_batches")
+        if self._taken:
+            raise RuntimeError("micro_batches() can be read only once in a step")
+        shop, group = self._shop, self._group
+        batches = shop.loader.micro_batches(
+            self.number, group.rank, group.size, shop.micro_batch_size
+        )
+        for batch in batches:
+            group.check()
+            self._taken, self._unweighed = self._taken + 1, batch.size
+            yield batch.data
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
+        """Take the gradient of the current micro-batch's mean loss.
+
+        `weight` is the number of terms in that mean: by default its samples, and for a masked
+        loss its tokens.
+        """
+        self._require_open("backward")
+        if self._unweighed is None:
+            raise RuntimeError("call backward() once for each micro-batch; add its losses up first")
+        weight, self._unweighed = float(self._unweighed if weight is None else weight), None
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"weight must be a finite number, 0 or more, not {weight}")
+        if loss.numel() != 1:
+            raise ValueError(
+                f"backward() takes the micro-batch's mean loss, not {tuple(loss.shape)}"
+            )
+        self._group.check()
+        if weight:  # else every label is masked, and the mean is NaN
+            self._shop.replica.gradients.last_pass = self._taken == len(self._sizes)
+            # The total weight is known only after the vote. This is it, unless weights are given.
+            (loss * (weight / self._shop.global_batch_size)).backward()
+            self._weight += weight
+            self._loss = self._loss + loss.detach().double().reshape(()) * weight
+
+    def commit(self, max_grad_norm: float | None = None) -> None:
+        """Agree on the step with all workers, clip, and step the optimizer and its schedulers."""
+        self._require_open("commit")
+        if self._taken < len(self._sizes):
+            raise RuntimeError("commit() came before the last micro-batch; samples would be lost")
+        shop, self._voted = self._shop, True
+        tally = shop.member.vote(self._weight, self._loss, redo=False)
+        if tally.sums.redo:
+            raise _Redo
+        total = tally.sums.weight
+        scale = shop.global_batch_size / total if total else 0.0
+        norm = shop.replica.gradients.norm() * scale
+        if not math.isfinite(norm + tally.loss):
+            self._redo_once()
+        clip = 1.0 if max_grad_norm is None else min(max_grad_norm / (norm + _CLIP_EPSILON), 1.0)
+        self._open = False
+        shop.member.commit(tally, scale * clip)
+        self.committed, self.grad_norm = True, norm
+        self.loss = tally.loss / total if total else math.nan
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> bool:
+        shop, began_update, self._open = self._shop, not self._open, False
+        try:
+            if began_update:
+                return False
+            shop.replica.restore_buffers()
+            if isinstance(error, torch.OutOfMemoryError) and self._shrink_micro_batch():
+                shop.member.vote(0.0, 0.0, redo=True)
+                return True
+            if isinstance(error, Interrupted):
+                raise error
+            if error is None:
+                raise RuntimeError("the `with step` block ended without step.commit()")
+            return isinstance(error, _Redo)
+        except Interrupted as cause:
+            shop.member.lose_group(cause)
+            return True
+        finally:
+            shop.replica.gradients.end()
+
+    def _require_open(self, method: str) -> None:
+        if not self._open or self._voted:
+            raise RuntimeError(f"step.{method}() belongs inside `with step:`, before the commit")
+
+    def _redo_once(self) -> None:
+        """A flipped bit does not come back. A model that has diverged does."""
+        if self._shop.non_finite_step == self.number:
+            raise FloatingPointError(f"the loss or gradient of step {self.number} is not finite")
+        self._shop.non_finite_step = self.number
+        raise _Redo
+
+    def _shrink_micro_batch(self) -> bool:
+        largest = max(self._sizes, default=1)
+        if largest == 1 or self._voted:
+            return False
+        self._shop.micro_batch_size = math.ceil(largest / 2)
+        return True

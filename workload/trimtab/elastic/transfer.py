@@ -1,0 +1,112 @@
+"""Copy the state from the ranks that hold it to those that do not, from several donors at once.
+
+It goes in waves. Each receiver of a wave has donors of its own, and is a donor in the next, so a
+whole job is filled from one copy in a logarithmic number of waves. Every rank makes every call.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from trimtab.comm.group import Group
+from trimtab.elastic.replica import Replica
+from trimtab.state import Capture
+
+_PARCEL_BYTES = 16 << 20
+_MAX_DONORS = 8
+_ALIGNMENT = 16  # donors' buffers may differ, so no element may come from two of them
+
+
+def copy_state(group: Group, replica: Replica, holders: Sequence[int], lineage: int) -> None:
+    own = replica.state.capture() if group.rank in holders else None
+    skeleton = _broadcast(group, own.skeleton if own else b"", holders[0])
+    layouts = gather(group, [_layout(own) if own else 0])
+    donors = [rank for rank in holders if layouts[rank] == layouts[holders[0]]]
+    if own and group.rank in donors:
+        _fill(group, [each.tensor.detach().contiguous() for each in own.slices.values()], donors)
+        return
+    with replica.changing(lineage), torch.no_grad():
+        capture = replica.state.prepare(skeleton)
+        targets = [each.tensor.detach() for each in capture.slices.values()]
+        dense = [each.contiguous() for each in targets]
+        _fill(group, dense, donors)
+        for target, filled in zip(targets, dense, strict=True):
+            if filled is not target:
+                target.copy_(filled)
+        replica.state.adopt(capture)
+
+
+def gather(group: Group, row: Sequence[int]) -> list[list[int]]:
+    """Every rank's row of integers."""
+    table = torch.zeros(group.size, len(row), dtype=torch.int64, device=group.device)
+    table[group.rank] = torch.tensor(row)
+    group.sum(table)
+    group.finish()
+    return table.tolist()
+
+
+def _broadcast(group: Group, data: bytes, root: int) -> bytes:
+    [size] = gather(group, [len(data)])[root]
+    own = bytearray(data if group.rank == root else size)
+    box = torch.frombuffer(own, dtype=torch.uint8).to(group.device)
+    group.sum(box)
+    group.finish()
+    return bytes(box.tolist())
+
+
+def _layout(capture: Capture) -> int:
+    tensors = [(name, each.shape, each.tensor.dtype) for name, each in capture.slices.items()]
+    return zlib.crc32(repr(tensors).encode())
+
+
+def _fill(group: Group, tensors: list[Tensor], donors: list[int]) -> None:
+    raw = [each.reshape(-1).view(torch.uint8) for each in tensors if each.numel()]
+    waiting = sorted(set(range(group.size)) - set(donors))
+    while waiting:
+        receivers, waiting = waiting[: len(donors)], waiting[len(donors) :]
+        width = min(len(donors) // len(receivers), _MAX_DONORS)
+        teams = {rank: donors[i * width : (i + 1) * width] for i, rank in enumerate(receivers)}
+        parcels = list(_parcels(raw, width))
+        for start in range(0, len(parcels), width):
+            _deliver(group, teams, parcels[start : start + width])
+        donors = sorted(donors + receivers)
+
+
+def _parcels(raw: list[Tensor], at_least: int) -> Iterator[list[Tensor]]:
+    """Cut the state into runs of bytes, which are views of it."""
+    even = sum(map(len, raw)) // at_least // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
+    limit = min(even, _PARCEL_BYTES)
+    parcel: list[Tensor] = []
+    size = 0
+    for piece in (piece for each in raw for piece in each.split(limit)):
+        parcel.append(piece)
+        size += len(piece)
+        if size >= limit:
+            yield parcel
+            parcel, size = [], 0
+    if parcel:
+        yield parcel
+
+
+def _deliver(group: Group, teams: dict[int, list[int]], parcels: list[list[Tensor]]) -> None:
+    """One round: the i-th donor of each receiver sends it the i-th parcel."""
+    to, from_ = [0] * group.size, [0] * group.size
+    outgoing = torch.empty(0, dtype=torch.uint8, device=group.device)
+    for receiver, donors in teams.items():
+        for donor, parcel in zip(donors, parcels, strict=False):
+            if group.rank == donor:
+                outgoing = torch.cat([piece.to(group.device) for piece in parcel])
+                to[receiver] = len(outgoing)
+            elif group.rank == receiver:
+                from_[donor] = sum(map(len, parcel))
+    incoming = outgoing.new_empty(sum(from_))
+    group.exchange(outgoing, to, incoming, from_)
+    group.finish()
+    if group.rank in teams:  # donors are in rank order, as the bytes arrive
+        pieces = [piece for parcel in parcels for piece in parcel]
+        for piece, data in zip(pieces, incoming.split(list(map(len, pieces))), strict=True):
+            piece.copy_(data)

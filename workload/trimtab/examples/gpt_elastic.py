@@ -1,0 +1,57 @@
+"""Train the small GPT of `gpt_ddp` in Trimtab's Elastic loop.
+
+The same file runs under plain `python`, under torchrun, and as a TrainingJob. As a TrainingJob it
+loses no step when a worker or a node dies.
+"""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+import torch
+
+import trimtab
+from trimtab.examples.gpt_ddp import GPT, load_text
+
+CONTEXT = 64
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--out", type=Path, help="a file for the final weights")
+    parser.add_argument("--data", type=Path, help="a text file")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--batch", type=int, default=16, help="samples a step, on all workers")
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument("--pause", type=float, default=0, help="seconds to sleep after each step")
+    args = parser.parse_args()
+
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
+    torch.manual_seed(0)
+    model = GPT(CONTEXT, args.width, layers=2).to(device, getattr(torch, args.dtype))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+    windows = load_text(args.data).unfold(0, CONTEXT + 1, step=1)
+
+    run = trimtab.join(
+        model, optimizer, windows, global_batch_size=args.batch, state={"lr": scheduler}
+    )
+    print(f"pid {os.getpid()} has joined")
+    for step in run.steps(args.steps):
+        with step:
+            for text in step.micro_batches():
+                step.backward(model(text.long()))
+            step.commit(max_grad_norm=1.0)
+        if step.committed and run.is_leader:
+            print(f"step {step.number} loss {step.loss:.4f}")
+        time.sleep(args.pause)
+    weights = run.state_dict()
+    if args.out and run.is_leader:
+        torch.save(weights, args.out)
+
+
+if __name__ == "__main__":
+    main()
