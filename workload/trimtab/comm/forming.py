@@ -65,7 +65,8 @@ def meet_at(group: Group, address: sockets.Address, name: str, arrived: Callable
 
     threading.Thread(target=form, name="trimtab-forming", daemon=True).start()
     try:
-        while not (wait([formed], _POLL_SECONDS).done or group.broken):
+        while not wait([formed], _POLL_SECONDS).done:
+            group.poll()
             if reached.is_set():
                 reached.clear()
                 arrived()

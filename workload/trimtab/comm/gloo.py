@@ -41,7 +41,7 @@ class GlooGroup(Group):
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):  # only a timeout, or else it is completed
                 work.wait(_POLL)
-            self.check()
+            self.poll()
         work.wait()
 
     def _abort(self) -> None:

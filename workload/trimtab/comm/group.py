@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -26,6 +26,7 @@ class Group(abc.ABC):
 
     def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.size, self.device = rank, size, device
+        self.on_poll: Callable[[], None] = lambda: None  # called often during a wait
         self._timeout = timeout
         self._backend: Any = None
         self._pending: list[dist.Work] = []
@@ -39,6 +40,10 @@ class Group(abc.ABC):
     def check(self) -> None:
         if self._broken:
             raise Interrupted("the group was abandoned")
+
+    def poll(self) -> None:
+        self.on_poll()
+        self.check()
 
     def connect(self, store: dist.Store) -> None:
         """Wait for all ranks. It cannot always be woken, so it belongs on a thread of its own."""

@@ -33,7 +33,7 @@ class NcclGroup(Group):
 
     def _wait(self, work: dist.Work) -> None:
         while not work.is_completed():  # `wait` would only order streams, and return at once
-            self.check()
+            self.poll()
             time.sleep(_POLL_SECONDS)
         work.wait()
 

@@ -77,6 +77,7 @@ class Seating:
     def take(self, plan: Plan, rank: int) -> Group:
         assert plan.group
         group = forming.new_group(rank, len(plan.group.seats), self._device, forming.NO_TIMEOUT)
+        group.on_poll = self.session.watch.tick
         self.plan, self._forming, self.group = plan, True, group
         self._on_plan(self.session.plan)  # a newer one may have come just now
         self.session.watch.enter(Phase.REACH)

@@ -57,6 +57,7 @@ class Session:
 
     def wait_for_news(self) -> None:
         """Return on a new Plan, and soon in any case: a signal handler cannot take a lock."""
+        self.watch.tick()
         self._news.wait(_BEAT_SECONDS / 2)
         self._news.clear()
 

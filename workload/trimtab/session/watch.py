@@ -48,6 +48,7 @@ class Watch:
     def __init__(self) -> None:
         self.timeout: float | None = None  # the user's hangTimeout
         self._span = _Span(Phase.IDLE, time.monotonic())
+        self._ticked = 0.0
         self._history: defaultdict[Phase, deque[float]] = defaultdict(
             lambda: deque(maxlen=_HISTORY_LENGTH)
         )
@@ -58,6 +59,10 @@ class Watch:
         if not span.waiting or span.phase is Phase.STEP:
             self._history[span.phase].append(now - span.since)
         self._span = _Span(phase, now, waiting)
+
+    def tick(self) -> None:
+        """Show that the training thread is still waiting, and not hung somewhere in its wait."""
+        self._ticked = time.monotonic()
 
     @contextlib.contextmanager
     def during(self, phase: Phase | None = None, waiting: bool = False) -> Iterator[None]:
@@ -74,12 +79,14 @@ class Watch:
         span = self._span
         elapsed, limit = time.monotonic() - span.since, self._limit(span.phase)
         step_limit = self._limit(Phase.STEP)
+        patience = max(limit, step_limit)
         marks = [(limit, Pace.LATE)]
         if span.waiting:
             marks = [(min(step_limit, limit) / 2, Pace.WAITING), (2 * limit, Pace.STUCK)]
+            marks.append((max(self._ticked - span.since, 0.0) + patience, Pace.LATE))
         pace = next((pace for mark, pace in reversed(marks) if elapsed >= mark), Pace.FINE)
         due = min((mark - elapsed for mark, _ in marks if mark > elapsed), default=math.inf)
-        return pace, due, min(max(limit, step_limit), 2**31)
+        return pace, due, min(patience, 2**31)
 
     def _limit(self, phase: Phase) -> float:
         match phase:
