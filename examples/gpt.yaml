@@ -1,4 +1,5 @@
-# A small GPT on two CPU pods. The script comes with the injected agent, so any image with torch will do.
+# A small GPT in the Elastic loop, on two CPU pods. The script comes with the injected agent, so any
+# image with torch will do. For an unchanged DDP script, see trimtab.examples.gpt_ddp.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: gpt-checkpoints}
@@ -11,6 +12,7 @@ kind: TrainingJob
 metadata: {name: gpt}
 spec:
   nodes: 2
+  minNodes: 1
   spares: 1
   checkpoint: {path: /checkpoints/gpt}
   template:
@@ -18,7 +20,7 @@ spec:
       containers:
       - name: trainer
         image: pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime
-        command: [python, -m, trimtab.examples.gpt_ddp, --out, /checkpoints/gpt, --steps, "3000"]
+        command: [python, -m, trimtab.examples.gpt_elastic, --out, /checkpoints/gpt.pt, --steps, "3000"]
         env:
         - {name: OMP_NUM_THREADS, value: "1"}
         resources:

@@ -19,11 +19,11 @@ from trimtab_operator.cli.demo_display import Display
 from trimtab_operator.cli.run import conclude
 from trimtab_operator.local import machine
 
-_WORKERS = 2
-_VICTIM = 1
+_WORKERS = 3
+_VICTIM = 0  # the leader, which also hosts the rendezvous store
 _SMALLEST_TEXT = 1024
-_STARTED = re.compile(r"\[rank (\d+)\] pid (\d+) starts after step (\d+)")
-_STEP = re.compile(r"\[rank \d+\] step (\d+) loss (\S+)")
+_STARTED = re.compile(r"\[rank (\d+)\] pid (\d+) has joined")
+_STEP = re.compile(r"\[rank (\d+)\] step (\d+) loss (\S+)")
 
 
 def demo(
@@ -43,7 +43,7 @@ def demo(
         raise machine.LocalError(f"{out} holds an earlier run; choose another folder")
     with tempfile.TemporaryDirectory(prefix="trimtab-demo-") as scratch, Display(steps) as display:
         folder = (out or Path(scratch)).absolute()
-        saboteur = _Saboteur(display, strike_at=steps * 2 // 5 + 5)
+        saboteur = _Saboteur(display, strike_at=steps * 2 // 5)
         status = machine.run(_job(folder / "checkpoints", data, steps), folder, saboteur)
     if status.phase is Phase.SUCCEEDED:
         display.summarise()
@@ -51,7 +51,7 @@ def demo(
 
 
 def _job(checkpoints: Path, data: Path | None, steps: int) -> TrainingJob:
-    command = [sys.executable, "-m", "trimtab.examples.gpt_ddp", f"--out={checkpoints}"]
+    command = [sys.executable, "-m", "trimtab.examples.gpt_elastic"]
     command += [f"--steps={steps}", *([f"--data={data.absolute()}"] if data else [])]
     container = {
         "name": "trainer",
@@ -60,6 +60,7 @@ def _job(checkpoints: Path, data: Path | None, steps: int) -> TrainingJob:
     }
     spec = Spec(
         nodes=_WORKERS,
+        min_nodes=_WORKERS - 1,
         checkpoint=Checkpoint(path=str(checkpoints)),
         template={"spec": {"containers": [container]}},
     )
@@ -76,13 +77,13 @@ class _Saboteur:
 
     def on_output(self, line: str) -> None:
         if started := _STARTED.match(line):
-            rank, pid, step = map(int, started.groups())
+            rank, pid = map(int, started.groups())
+            self._display.event("script", f"rank {rank} (pid {pid}) has joined")
             if rank == _VICTIM:
                 self._victim = pid
-                self._display.event("script", f"rank {rank} (pid {pid}) starts after step {step}")
         elif progress := _STEP.match(line):
-            step = int(progress[1])
-            self._display.step(step, float(progress[2]))
+            step = int(progress[2]) + 1
+            self._display.step(step, float(progress[3]), by_survivor=int(progress[1]) != _VICTIM)
             if step >= self._strike_at and self._victim and not self._struck:
                 self._struck = True
                 with contextlib.suppress(ProcessLookupError):

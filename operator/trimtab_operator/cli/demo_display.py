@@ -24,13 +24,12 @@ class Display:
         self._losses: list[float] = []
         self._began = time.monotonic()
         self._fault: tuple[float, int] | None = None  # when, and at which step
-        self._recovery: tuple[float, int] | None = None  # seconds taken, steps done twice
-        self._restarted = False
+        self._recovery: tuple[float, int] | None = None  # seconds taken, committed steps lost
         self._console = Console(highlight=False)
         self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=4)
 
     def __enter__(self) -> "Display":
-        self.event("trimtab", "starting two nodes on this machine, and importing torch")
+        self.event("trimtab", "starting the nodes on this machine, and importing torch")
         self._live.start()
         return self
 
@@ -43,14 +42,13 @@ class Display:
         stamp = f"{time.monotonic() - self._began:6.1f}s "
         label = (f"{source:8}", _COLOURS[source])
         self._console.print(Text.assemble((stamp, "dim"), label, message), soft_wrap=True)
-        self._restarted |= bool(self._fault) and source == "script"
 
     def fault(self, message: str) -> None:
         self.event("fault", message)
         self._fault = time.monotonic(), self._step
 
-    def step(self, number: int, loss: float) -> None:
-        if self._fault and self._restarted and not self._recovery:
+    def step(self, number: int, loss: float, by_survivor: bool) -> None:
+        if self._fault and by_survivor and not self._recovery:
             self._recovery = time.monotonic() - self._fault[0], max(self._step - number + 1, 0)
         self._step, self._losses[number - 1 :] = number, [loss]
         if not self._console.is_terminal and number % max(self._steps // 10, 1) == 0:
@@ -59,9 +57,9 @@ class Display:
     def summarise(self) -> None:
         self._console.print(f"The loss fell from {self._losses[0]:.2f} to {self._loss():.2f}.")
         if self._recovery:
-            seconds, repeated = self._recovery
+            seconds, lost = self._recovery
             self._console.print(
-                f"Training went on {seconds:.2f} s after the kill, with {repeated} steps redone."
+                f"Training went on {seconds:.2f} s after the kill, with {lost} steps lost."
             )
 
     def _loss(self) -> float:
