@@ -69,8 +69,8 @@ class Attempt:
     def _note_spawn(self, message: Spawned) -> None:
         self.spawned = True
         self._alive.update(zip(message.pids, message.ranks or [None], strict=True))
-        for local_rank, pid in zip(message.local_ranks, message.pids, strict=False):
-            self.team.fill(local_rank, pid, message.plan)
+        for seat in zip(message.local_ranks, message.pids, message.ranks, strict=False):
+            self.team.fill(*seat, born=message.plan)
         if self._terminated:  # a launcher was forking these at the time
             for pid in message.pids:
                 processes.send_signal(pid, signal.SIGTERM)
@@ -116,8 +116,7 @@ class Attempt:
         for process in tree:
             if now - self._stopped_since.get(process.pid, now) >= _STOPPED_SECONDS:
                 rank = self._alive.get(process.pid, self._alive.get(process.parent))
-                summary = f"process {process.pid} ({process.name}) is stopped"
-                failure = Failure(Cause.STOPPED, summary, rank=rank, time=time.time())
+                failure = failures.from_stop(process.pid, rank, process.name)
                 if not self._empty_seat(failure):
                     self.fail(failure)
         # Under a wrapper, a torchrun that we did not catch could train each pod on its own.

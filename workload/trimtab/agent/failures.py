@@ -47,6 +47,10 @@ def from_exit(rank: int | None, code: int, stderr: str) -> Failure:
     return Failure(cause, summary[:_SUMMARY_CHARS], stderr, rank, time.time())
 
 
+def from_stop(pid: int, rank: int | None, name: str = "python") -> Failure:
+    return Failure(Cause.STOPPED, f"process {pid} ({name}) is stopped", "", rank, time.time())
+
+
 def _cause(message: str) -> Cause:
     if _PEER.search(message):
         return Cause.PEER

@@ -57,6 +57,10 @@ def descendants() -> list[Process]:
     return [process for process in found if not process.dead]
 
 
+def is_stopped(pid: int) -> bool:
+    return bool((process := _read(pid)) and process.stopped)
+
+
 def reap() -> Iterator[tuple[int, int]]:
     """Collect the children that have exited: their PIDs and exit codes."""
     with contextlib.suppress(ChildProcessError):
@@ -84,15 +88,19 @@ async def kill_descendants(timeout: float, spare: Collection[int] = ()) -> bool:
 
 
 def _all_processes() -> Iterator[Process]:
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                head, _, tail = file.read(4096).rpartition(b") ")
-        except OSError:
-            continue
-        if fields := tail.split():
-            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
-            name = head.partition(b"(")[2].decode(errors="replace")
-            # A zombie that still has other threads may be holding a GPU.
-            dead = state in (b"Z", b"X") and threads <= 1
-            yield Process(int(pid), parent, name, stopped=state == b"T", dead=dead)
+    return filter(None, (_read(int(name)) for name in os.listdir("/proc") if name.isdecimal()))
+
+
+def _read(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            head, _, tail = file.read(4096).rpartition(b") ")
+    except OSError:
+        return None
+    if not (fields := tail.split()):
+        return None
+    state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+    name = head.partition(b"(")[2].decode(errors="replace")
+    # A zombie that still has other threads may be holding a GPU.
+    dead = state in (b"Z", b"X") and threads <= 1
+    return Process(pid, parent, name, stopped=state == b"T", dead=dead)

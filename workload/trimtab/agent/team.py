@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trimtab.agent import processes
+from trimtab.agent import failures, processes
 from trimtab.agent.messages import Beat
 from trimtab.protocol import Cause, Failure, Level, Pace, Plan, Report, Stage, WorkerReport
 
@@ -24,6 +24,7 @@ _SHORTEST_PATIENCE_SECONDS = 1.0
 _RESPAWN_SECONDS = 1.0  # the survivors' recovery goes first, unless they are waiting for this
 _LONGEST_BACKOFF_SECONDS = 30.0
 _STRAY_SIGTERM_SECONDS = 1.0
+_STOPPED_SECONDS = 0.5  # losing a worker is cheap here, so a stopped one gets little time
 
 
 @dataclass
@@ -42,6 +43,7 @@ class _Line:
 @dataclass
 class _Seat:
     pid: int
+    rank: int
     born: int
     crashes: int = 0
     failure: Failure | None = None  # of its last process that failed
@@ -75,9 +77,9 @@ class Team:
             line.send(plan)
         self.plan = plan
 
-    def fill(self, local_rank: int, pid: int, born: int) -> None:
+    def fill(self, local_rank: int, pid: int, rank: int, born: int) -> None:
         old = self._seats.get(local_rank) if self.plan.group else None
-        self._seats[local_rank] = seat = _Seat(pid, born)
+        self._seats[local_rank] = seat = _Seat(pid, rank, born)
         self._lines.pop(local_rank, None)
         if old:
             seat.crashes, seat.failure = old.crashes, old.failure
@@ -109,6 +111,9 @@ class Team:
         """Kill what is due. Returns the local ranks that are to be started anew."""
         now, due = time.monotonic(), []
         for local_rank, seat in self._seats.items():
+            line = self._lines.get(local_rank) if self.regroups else None
+            if line and now - line.heard >= _STOPPED_SECONDS and processes.is_stopped(seat.pid):
+                self.empty(seat.pid, failures.from_stop(seat.pid, seat.rank))
             if seat.respawning or (seat.kill_at > now and not seat.emptied):
                 continue
             if _has_processes(seat.pid):
@@ -127,14 +132,14 @@ class Team:
         levels = {line.beat.level for line in lines}
         all_beat = len(levels) == 1 and len(lines) >= len(self._seats)
         level = Level.ELASTIC if self.plan.group else levels.pop() if all_beat else Level.SCRIPT
-        failures = [seat.failure for seat in self._seats.values() if seat.failure and self.regroups]
+        known = [seat.failure for seat in self._seats.values() if seat.failure and self.regroups]
         idle = time.monotonic() - self._stepped_at if self._stepped_at else report.stalled_seconds
         overdue = lines and all(line.report.pace in (Pace.LATE, Pace.STUCK) for line in lines)
         return dataclasses.replace(
             report,
             level=level,
             workers=tuple(map(self._worker, sorted(self._seats))) if level is Level.ELASTIC else (),
-            failure=report.failure or max(failures, key=lambda each: each.time, default=None),
+            failure=report.failure or max(known, key=lambda each: each.time, default=None),
             saves=next((line.beat.saves for line in lines if line.beat.saves), None),
             step=self._step,
             quiet_seconds=idle if overdue else 0.0,
