@@ -29,8 +29,16 @@ lint: setup
 e2e: setup
 	e2e/run.sh
 
-bench: setup
-	$(BIN)/python -m benchmarks
+# Name some to run only those: make bench ONLY="restart overhead"
+bench: setup .venv/peers
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Apart from our own packages, and without its dependencies, which would bring a second torch.
+.venv/peers: | setup
+	$(BIN)/pip install --quiet --target $@.tmp --no-deps torchft-nightly==2026.10.26
+	$(BIN)/pip install --quiet --target $@.tmp --upgrade \
+		opentelemetry-sdk==1.39.1 opentelemetry-exporter-otlp-proto-http==1.39.1
+	mv $@.tmp $@
 
 generate: setup
 	$(BIN)/python hack/generate.py

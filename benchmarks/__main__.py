@@ -3,9 +3,14 @@
 import argparse
 import sys
 
-from benchmarks import restart
+from benchmarks import calm, overhead, recovery, restart
 
-BENCHMARKS = {"restart": restart.measure}
+BENCHMARKS = {
+    "restart": restart.measure,
+    "recovery": recovery.measure,
+    "overhead": overhead.measure,
+    "calm": calm.measure,
+}
 
 
 def main() -> None:

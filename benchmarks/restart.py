@@ -5,8 +5,6 @@ import signal
 import time
 from collections.abc import Iterator
 
-import psutil
-
 from benchmarks import jobs
 from benchmarks.figures import Figure
 from benchmarks.journal import Journal
@@ -27,7 +25,7 @@ def measure() -> Iterator[Figure]:
         command = jobs.trimtab_run([*SCRIPT, folder], folder, nodes=WORKERS, checkpoint=checkpoint)
         with jobs.started(command, folder) as run:
             warm = Figure("Trimtab: SIGKILL to a step on all ranks", _kills(Journal(folder)), "s")
-            agents = [_peak_megabytes(agent) for agent in run.children()]
+            agents = [jobs.peak_megabytes(agent.pid) for agent in run.children()]
     yield warm
     yield Figure("torchrun's time over Trimtab's", [cold.value / warm.value], "x", at_least=5)
     yield Figure("agent: peak resident memory", agents, "MB", at_most=60)
@@ -43,8 +41,3 @@ def _kill_once(journal: Journal, at_step: int) -> float:
     os.kill(victim["pid"], signal.SIGKILL)
     steps = journal.wait(lambda event: event["attempt"] > victim["attempt"], count=WORKERS)
     return float(steps[-1]["time"] - killed)
-
-
-def _peak_megabytes(process: psutil.Process) -> float:
-    with open(f"/proc/{process.pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024e-6

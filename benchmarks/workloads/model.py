@@ -8,9 +8,9 @@ from trimtab.examples.gpt_ddp import GPT, VOCABULARY
 CONTEXT, GLOBAL_BATCH = 16, 12
 
 
-def model_and_optimizer() -> tuple[GPT, torch.optim.Optimizer]:
+def model_and_optimizer(width: int = 256) -> tuple[GPT, torch.optim.Optimizer]:
     torch.manual_seed(0)
-    model = GPT(CONTEXT, width=256, layers=4, heads=8)
+    model = GPT(CONTEXT, width, layers=4, heads=8)
     return model, torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
 
 
