@@ -36,7 +36,7 @@ def started(command: Sequence[object], folder: Path, **variables: str) -> Iterat
     try:
         yield process
     finally:
-        tree = [process, *process.children(recursive=True)]
+        tree = [process, *process.children(recursive=True)] if process.is_running() else []
         for each in tree:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()

@@ -69,11 +69,13 @@ class Team:
         return self.regroups or bool(self._lines)
 
     def follow(self, plan: Plan) -> None:
-        for local_rank, line in self._lines.items():
+        for local_rank, line in list(self._lines.items()):
             seated = self.plan.rank_of(self._pod, local_rank) is not None
             dropped = seated and plan.group and plan.rank_of(self._pod, local_rank) is None
             if dropped and line.report.pace is Pace.LATE:
-                self._seats[local_rank].kill_at = 0  # it would never notice
+                # It would never notice. Down at once, or the next Plan could seat it again.
+                hang = Failure(Cause.STOPPED, "it kept its peers waiting", time=time.time())
+                self.empty(self._seats[local_rank].pid, hang)
             line.send(plan)
         self.plan = plan
 

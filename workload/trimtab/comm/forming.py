@@ -22,6 +22,7 @@ from trimtab.comm.nccl import NcclGroup
 
 # Under the operator, hangs are for it to judge, and a peer may evaluate for hours.
 NO_TIMEOUT = timedelta(days=7)
+_CONNECT_TIMEOUT = timedelta(seconds=60)  # to a store that was listening a moment ago
 _POLL_SECONDS = 0.01
 
 
@@ -56,7 +57,9 @@ def meet_at(group: Group, address: sockets.Address, name: str, arrived: Callable
     def form() -> None:
         try:
             _await_listener(group, address)
-            store = dist.TCPStore(*address, timeout=NO_TIMEOUT)
+            store = dist.TCPStore(*address, timeout=_CONNECT_TIMEOUT)
+            group.check()  # a connection that came too late to be shut down would wait for ever
+            store.set_timeout(NO_TIMEOUT)
             reached.set()
             group.connect(dist.PrefixStore(name, store))
             formed.set_result(None)

@@ -21,6 +21,7 @@ class Entry:
     newcomer: int  # this is its first group
     leader: int
     done: int  # its script has ended
+    witnessed: int  # steps up to the last that its script saw committed
     wants_save: int
     # Read from rank 0 alone:
     saved_step: int
@@ -44,9 +45,12 @@ class Census:
 
     @property
     def training_is_over(self) -> bool:
-        veterans = [each for each in self.entries if not each.newcomer]
-        leader_done = any(each.leader and each.done for each in veterans)
-        return leader_done or (bool(veterans) and all(each.done for each in veterans))
+        """A script may `break` after a commit. Those that missed it had no chance to do so."""
+        done = [each for each in self.entries if each.done]
+        if not done or any(each.leader for each in done):
+            return bool(done)
+        last = max(each.step for each in done)
+        return all(each.done or each.witnessed < last for each in self.entries)
 
     def holders(self) -> list[int]:
         """The ranks with a clean copy of the highest step."""

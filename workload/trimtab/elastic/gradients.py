@@ -41,7 +41,7 @@ class Gradients:
         self._group: Group | None = None
         self._next = 0
         self._overlap = True
-        self.last_pass = False
+        self._in_pass = self._last_pass = False
         self.spoilt = False
 
     def begin(self, group: Group) -> None:
@@ -54,7 +54,14 @@ class Gradients:
         for bucket in self._buckets:
             bucket.used = [False] * len(bucket.parameters)
             bucket.awaited, bucket.sent = set(range(len(bucket.parameters))), False
-        self._group, self._next, self.last_pass, self.spoilt = group, 0, False, False
+        self._group, self._next, self.spoilt = group, 0, False
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._in_pass, self._last_pass = True, last
+        try:
+            loss.backward()
+        finally:
+            self._in_pass = False
 
     def end(self) -> None:
         self._group = None
@@ -99,6 +106,8 @@ class Gradients:
     def _on_gradient(self, bucket: _Bucket, index: int, parameter: Tensor) -> None:
         if self._group is None or parameter.grad is None:
             return
+        if not self._in_pass:  # it would have no weight
+            raise RuntimeError("inside `with step:`, use step.backward(loss), not loss.backward()")
         self._group.check()  # cuts the backward pass short
         if bucket.sent:
             # Reentrant checkpointing can reach a shared weight twice in one pass. Redo the step,
@@ -112,7 +121,7 @@ class Gradients:
             (view.add_ if bucket.used[index] else view.copy_)(parameter.grad)
             parameter.grad = view  # later passes accumulate here
         bucket.used[index] = True
-        if self.last_pass and self._overlap:
+        if self._last_pass and self._overlap:
             bucket.awaited.discard(index)
             # All ranks must send their buckets in one order.
             while self._next < len(self._buckets) and not self._buckets[self._next].awaited:

@@ -33,6 +33,7 @@ class Member:
             session.saves = self._saves
         self.save_wanted = False  # by the script
         self._total: int | None = None
+        self._witnessed = -1
         self._agreed: Tally | None = None  # by the last commit, and not yet acted on
         self._census = census.Census([])
         self._rank: int | None = None  # in the last group that was whole
@@ -87,7 +88,8 @@ class Member:
 
     def commit(self, tally: Tally, factor: float) -> None:
         self._replica.update(self.seating.plan.number, tally.used, factor)
-        self.session.step, self._agreed = self._replica.state.step, tally
+        self.session.step = self._witnessed = self._replica.state.step
+        self._agreed = tally
         self.session.watch.enter(Phase.BETWEEN)
 
     def lose_group(self, cause: Interrupted) -> None:
@@ -138,6 +140,7 @@ class Member:
             newcomer=not self._census.entries,
             leader=session.worker.leader,
             done=self._script_ended,
+            witnessed=self._witnessed,
             wants_save=self.seating.paused or at_end,
             saved_step=-1 if saved is None else saved,
             nonce=secrets.randbits(_NONCE_BITS),
@@ -202,6 +205,8 @@ class Member:
                 self._checkpoints.save(
                     capture, plan=plan, nonce=nonce, rank=rank, world=world, request=request
                 )
+            if (group := self.seating.group) and group.broken:  # before there was a save to tell
+                self._abandon_save()
 
     def _is_saving(self) -> bool:
         return bool(self._checkpoints and self._checkpoints.busy)

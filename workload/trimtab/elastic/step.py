@@ -98,9 +98,9 @@ class Step:
             )
         self._group.check()
         if weight:  # else every label is masked, and the mean is NaN
-            self._shop.replica.gradients.last_pass = self._taken == len(self._sizes)
             # The total weight is known only after the vote. This is it, unless weights are given.
-            (loss * (weight / self._shop.global_batch_size)).backward()
+            scaled = loss * (weight / self._shop.global_batch_size)
+            self._shop.replica.gradients.backward(scaled, last=self._taken == len(self._sizes))
             self._weight += weight
             self._loss = self._loss + loss.detach().double().reshape(()) * weight
 

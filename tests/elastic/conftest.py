@@ -1,0 +1,13 @@
+import signal
+
+import pytest
+
+pytest.register_assert_rewrite("tests.elastic.jobs")
+
+
+@pytest.fixture(autouse=True)
+def keep_sigterm():
+    """`join` takes the signal over."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)

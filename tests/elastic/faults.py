@@ -1,0 +1,153 @@
+"""Place a scenario's faults in a worker, by wrapping the private functions that they strike in."""
+
+import functools
+import math
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from tests.elastic.scenario import ANYONE, LEADER, journal, note
+from trimtab.checkpoint import writing
+from trimtab.comm.gloo import GlooGroup
+from trimtab.comm.group import Interrupted
+from trimtab.elastic import gradients, transfer, vote
+from trimtab.elastic.member import Member
+
+EVALUATION_SECONDS = 4.5
+_member = None
+
+
+def install(faults):
+    """Returns the function that a script calls at points of its own."""
+    gradients._FIRST_BUCKET_BYTES = gradients._BUCKET_BYTES = 300
+    transfer._PARCEL_BYTES = 1024
+    writing.PATIENCE_SECONDS = math.inf  # no recovery may depend on it
+
+    def reach(point):
+        for number, fault in enumerate(faults):
+            if fault.point == point and _is_due(number, fault) and _claim(number):
+                note("fault", number=number, step=_step())
+                if point == "tally":  # the others have read the vote, and this rank has not
+                    _until(lambda: _count_commits(_step()))
+                elif point == "evaluate":
+                    _until(lambda: _count_commits(_step() - 1) == _member.group.size)
+                _ACTIONS[fault.action]()
+
+    def in_copy(group, teams, parcels):
+        if group.rank in teams:
+            reach("receive")
+        elif any(group.rank in donors for donors in teams.values()):
+            reach("donate")
+
+    _wrap(Member, "__init__", before=_remember)
+    _wrap(Member, "_stand_by", before=functools.cache(lambda _: note("standby")))
+    _wrap(gradients.Gradients, "_send_next", after=lambda g: g._next == 2 and reach("reduce"))
+    _wrap(vote, "cast", before=lambda *_: reach("vote"), after=lambda *_: reach("tally"))
+    _wrap(GlooGroup, "_connect", before=lambda *_: reach("form"))
+    _wrap(dist.ProcessGroupGloo, "_Options", before=lambda: reach("mesh"))
+    _wrap(transfer, "_deliver", after=in_copy)
+    _wrap(writing.Save, "write_part", before=lambda *_: reach("save"))
+    return reach
+
+
+def where():
+    group = _member.group
+    return {"plan": _member.seating.plan.number, "rank": group.rank, "size": group.size}
+
+
+def await_full_size():
+    """Steps take milliseconds: the job would be over before a lost worker was back."""
+    if _member.group.size < _member.seating.full_size:
+        _until(lambda: _member.seating.has_new_plan)
+
+
+def await_admission():
+    _until(lambda: not Path("closed").exists())
+
+
+def _remember(member, *_):
+    global _member
+    _member = member
+
+
+def _step():
+    return _member._replica.state.step
+
+
+def _count_commits(step):
+    plan = _member.seating.plan.number
+    return sum((e["plan"], e["step"]) == (plan, step) for e in journal(Path(), "commit"))
+
+
+def _is_due(number, fault):
+    if not (Path(f"fired-{number - 1}").exists() if fault.step is None else _step() >= fault.step):
+        return False
+    if fault.who == LEADER:
+        return _member.session.worker.leader
+    group = _member.seating.group
+    return fault.who == ANYONE or (group is not None and group.rank == fault.who)
+
+
+def _claim(number):
+    try:
+        Path(f"fired-{number}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _wrap(owner, name, before=lambda *_: None, after=lambda *_: None):
+    original = getattr(owner, name)
+
+    def wrapper(*arguments):
+        before(*arguments)
+        result = original(*arguments)
+        after(*arguments)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+def _until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def _miss():
+    raise Interrupted("the connection broke before the last bytes came")
+
+
+def _raise():
+    raise OSError("a passing error")
+
+
+def _hold():
+    _until(Path("release").exists)
+    Path("release").unlink()
+
+
+def _dawdle():
+    time.sleep(EVALUATION_SECONDS)
+    note("evaluated")
+
+
+def _await_break():
+    group = _member.group
+    _until(lambda: group.broken)
+
+
+_ACTIONS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "hang": lambda: _until(lambda: False),
+    "raise": _raise,
+    "miss": _miss,
+    "hold": _hold,
+    "await request": lambda: _until(lambda: _member.session.knobs.checkpoint_request),
+    "await sigterm": lambda: _until(lambda: _member.session.terminated),
+    "dawdle": _dawdle,
+    "await break": _await_break,
+}
