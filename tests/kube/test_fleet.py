@@ -5,10 +5,10 @@ import json
 import time
 
 import pytest
-from trimtab_operator.kube.client import ApiError
 
 from tests.telemetry import servers
 from trimtab_operator.kube import fleet as fleet_module
+from trimtab_operator.kube.client import ApiError
 from trimtab_operator.kube.fleet import Fleet
 from trimtab_operator.policy.quarantine import CORDONED_LABEL, RECORD_ANNOTATION, CordonSettings
 from trimtab_operator.policy.signals import Fault, Reading

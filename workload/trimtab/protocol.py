@@ -56,6 +56,7 @@ class AgentConfig:
     grace_seconds: float = 30.0
     checkpoint_path: str | None = None
     scratch: str | None = None  # a writable folder; None for the system's
+    width: int = 1  # spec.tensorParallel.size
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Knobs:
     checkpoint_request: int = 0  # not 0 while a checkpoint is wanted; it tells requests apart
     started: float = 0.0  # Unix time
     failures: int = 0  # since then
+    balance: bool = True  # batch shares may follow measured speed
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Group:
 
     A worker's seat is its pod's index in the Plan times `processes`, plus its local rank. Workers
     that have no seat here stand by.
+
+    With tensor parallelism, the seats that are not donors form replicas, in their order. A group
+    that has donors only moves the state to those replicas, and then waits for a Plan without them.
+    A paused one has no replicas, and moves nothing.
     """
 
     attempt: int  # the Plan that started the first of these workers
@@ -93,6 +99,8 @@ class Group:
     abandon: int = 0  # groups of this Plan or older are broken: leave them at once
     paused: bool = False  # too few to train: hold the state, and save it
     released: bool = False  # the script has ended: exit
+    widths: tuple[int, ...] = ()  # of the replicas; empty without tensor parallelism
+    donors: tuple[int, ...] = ()  # seats
 
     @property
     def seats(self) -> list[int]:
@@ -194,6 +202,9 @@ class WorkerReport:
     leader: bool = False
     store_port: int = 0  # its own store, for the Plans in which it comes first
     crashes: int = 0  # deaths in a row that point at this seat: at start-up, or of its GPU
+    tried: int = 0  # the newest Plan whose group it has set out to join; its pace is about that one
+    gpu: str = ""  # its UUID, as the exporters give it
+    narrowest: int = 1  # the least tensor-parallel width at which its shard fits in memory
 
 
 @dataclass(frozen=True)

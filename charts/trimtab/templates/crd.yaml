@@ -3726,6 +3726,30 @@ spec:
                 required:
                 - spec
                 type: object
+              tensorParallel:
+                description: How trimtab.join spreads one copy of the model over several workers. It can
+                  change only while the job is suspended.
+                properties:
+                  domainLabel:
+                    description: A node label that names a scale-up domain, such as nvidia.com/gpu.clique.
+                      A replica may span pods whose nodes share its value. Unset, a replica stays inside
+                      one pod.
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                  minSize:
+                    description: The fewest workers on which a replica trains on; by default, size.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  size:
+                    description: The workers of a healthy replica.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                required:
+                - size
+                type: object
               ttlSecondsAfterFinished:
                 description: Delete the job and its pods this long after it succeeded or failed.
                 maximum: 2147483647
@@ -3982,6 +4006,12 @@ spec:
                       attempt:
                         description: The Plan that started the first of these workers.
                         type: integer
+                      donors:
+                        description: The workers, counted like absent, that are there only to hand over
+                          their shards.
+                        items:
+                          type: integer
+                        type: array
                       paused:
                         default: false
                         description: True while fewer than minNodes pods are left, and they only hold
@@ -3994,6 +4024,11 @@ spec:
                         default: false
                         description: True once the script has ended, and the workers may exit.
                         type: boolean
+                      widths:
+                        description: With tensor parallelism, how many workers each replica has.
+                        items:
+                          type: integer
+                        type: array
                     required:
                     - attempt
                     - processes

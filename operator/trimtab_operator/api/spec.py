@@ -45,6 +45,20 @@ class Remediation(Model):
     Trimtab's loops it limits one step, and by default follows the steps' history."""
 
 
+class TensorParallel(Model):
+    """How trimtab.join spreads one copy of the model over several workers."""
+
+    size: int = Field(ge=1, le=1024)
+    """The workers of a healthy replica."""
+
+    min_size: int | None = Field(default=None, ge=1, le=1024)
+    """The fewest workers on which a replica trains on; by default, size."""
+
+    domain_label: str | None = Field(default=None, min_length=1, max_length=317)
+    """A node label that names a scale-up domain, such as nvidia.com/gpu.clique. A replica may span
+    pods whose nodes share its value. Unset, a replica stays inside one pod."""
+
+
 class Spec(Model):
     """The job as its owner wants it."""
 
@@ -61,6 +75,10 @@ class Spec(Model):
     processes_per_node: int | None = Field(default=None, ge=1, le=256)
     """Workers in each pod. By default torchrun's flag, else the container's GPUs, else 1.
     Immutable."""
+
+    tensor_parallel: TensorParallel | None = None
+    """How trimtab.join spreads one copy of the model over several workers. It can change only while
+    the job is suspended."""
 
     template: dict[str, Any]
     """The pod template. The container named trainer, or else the first, trains, and must have a

@@ -78,6 +78,10 @@ class GroupRecord(Model):
     """True while fewer than minNodes pods are left, and they only hold the state."""
     released: bool = False
     """True once the script has ended, and the workers may exit."""
+    widths: list[int] = Field(default_factory=list)
+    """With tensor parallelism, how many workers each replica has."""
+    donors: list[int] = Field(default_factory=list)
+    """The workers, counted like absent, that are there only to hand over their shards."""
 
 
 class PlanRecord(Model):

@@ -1,7 +1,9 @@
 """The stored Plan, as agents receive it."""
 
+from typing import Any
+
 from trimtab.protocol import Group, Knobs, Plan
-from trimtab_operator.api.base import seconds
+from trimtab_operator.api.base import Mode, seconds
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.api.status import CheckpointRecord, Phase, PlanRecord, Status
 
@@ -26,7 +28,8 @@ def current_plan(spec: Spec, status: Status) -> Plan:
 def _group(plan: PlanRecord) -> Group | None:
     if not (group := plan.group):
         return None
-    return Group(size=plan.size, absent=tuple(group.absent), **group.model_dump(exclude={"absent"}))
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in group}
+    return Group(size=plan.size, **fields)
 
 
 def _knobs(spec: Spec, status: Status) -> Knobs:
@@ -41,4 +44,5 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         checkpoint_request=asked.requests if asked.requests > asked.answered else 0,
         started=status.start_time.timestamp() if status.start_time else 0.0,
         failures=status.interruptions,
+        balance=spec.remediation.mode is Mode.AUTO,
     )

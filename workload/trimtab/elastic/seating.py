@@ -81,7 +81,7 @@ class Seating:
         self.plan, self._forming, self.group = plan, True, group
         self._on_plan(self.session.plan)  # a newer one may have come just now
         self.session.watch.enter(Phase.REACH)
-        self.session.announce(stage=Stage.REACHING)
+        self.session.announce(stage=Stage.REACHING, tried=plan.number)
         if group.size > 1:
             address = plan.store_host, plan.store_port
             forming.meet_at(group, address, str(plan.number), self._arrived)
