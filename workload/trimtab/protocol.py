@@ -29,6 +29,8 @@ HEARTBEAT_SECONDS = 1.0
 CONFIG_VARIABLE = "TRIMTAB_AGENT"
 ADDRESS_VARIABLE = "TRIMTAB_POD_IP"
 POD_VARIABLE = "TRIMTAB_POD"
+# For workers: the width of a healthy replica. Set only with tensor parallelism.
+WIDTH_VARIABLE = "TRIMTAB_WIDTH"
 # In a local run: the descriptor of a pipe that closes when the run dies, however it dies.
 LIFELINE_VARIABLE = "TRIMTAB_LIFELINE"
 
@@ -56,7 +58,7 @@ class AgentConfig:
     grace_seconds: float = 30.0
     checkpoint_path: str | None = None
     scratch: str | None = None  # a writable folder; None for the system's
-    width: int = 1  # spec.tensorParallel.size
+    width: int | None = None  # spec.tensorParallel.size
 
 
 @dataclass(frozen=True)

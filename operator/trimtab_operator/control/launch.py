@@ -45,7 +45,7 @@ def agent_config(
         grace_seconds=max(spec.grace_seconds - _GRACE_MARGIN_SECONDS, 0.0),
         checkpoint_path=spec.checkpoint.path if spec.checkpoint else None,
         scratch=scratch,
-        width=spec.tensor_parallel.size if spec.tensor_parallel else 1,
+        width=spec.tensor_parallel.size if spec.tensor_parallel else None,
     )
     return protocol.encode(config).decode().strip()
 

@@ -6,11 +6,18 @@ import os
 
 from trimtab.agent.command import Program
 from trimtab.agent.messages import PLAN_VARIABLE, SOCKET_VARIABLE, Start
-from trimtab.protocol import CONFIG_VARIABLE, AgentConfig, decode
+from trimtab.protocol import CONFIG_VARIABLE, WIDTH_VARIABLE, AgentConfig, decode
 
 
 def read_config() -> AgentConfig:
     return decode(os.environ[CONFIG_VARIABLE], AgentConfig)
+
+
+def export_width(config: AgentConfig) -> None:
+    """Workers must agree with their Plans, so the spec overrules what the pod inherited."""
+    os.environ.pop(WIDTH_VARIABLE, None)
+    if config.width:
+        os.environ[WIDTH_VARIABLE] = str(config.width)
 
 
 def for_launcher(program: Program) -> dict[str, str]:

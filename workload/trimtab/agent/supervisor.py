@@ -159,6 +159,7 @@ class Supervisor:
 def main(arguments: Sequence[str]) -> int:
     logging.basicConfig(level=logging.INFO, format="[trimtab] %(message)s")
     config = environment.read_config()
+    environment.export_width(config)
     pod, address = os.environ[protocol.POD_VARIABLE], os.environ[protocol.ADDRESS_VARIABLE]
     try:
         with tempfile.TemporaryDirectory(prefix="trimtab-", dir=config.scratch) as scratch:
