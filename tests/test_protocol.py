@@ -107,6 +107,7 @@ def test_nesting_of_any_depth_is_refused():
         ({"kind": "Plan"}, "unexpected message"),
         ({"plan": True}, "Report.plan"),
         ({"plan": 2**31}, "Report.plan"),
+        ({"workers": [{}] * 257}, "Report.workers: over 256"),
         ({"state": "asleep"}, "Report.state"),
         ({"failure": {"cause": "error"}}, "summary"),
     ],

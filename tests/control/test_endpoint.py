@@ -132,6 +132,14 @@ async def test_a_flood_is_cut_off_and_gains_nothing_by_reconnecting(operator):
     assert operator.view("a").report == Report(MAX_REPORTS_PER_SECOND)
 
 
+async def test_large_reports_use_up_the_allowance_sooner(operator):
+    failure = Failure(Cause.ERROR, "x" * (protocol.MAX_REPORT_BYTES - 1000))
+    flood = [Report(number, failure=failure) for number in range(MAX_REPORT_BURST + 1)]
+    reader, _ = await operator.connect(Hello("a"), *flood)
+    await until_cut_off(reader)
+    assert 10 < len(operator.woken) < MAX_REPORT_BURST / 5
+
+
 async def test_silence_counts_only_while_tokens_can_be_verified(operator):
     operator.clock.time += 30
     assert operator.view("a").silent_seconds == 30

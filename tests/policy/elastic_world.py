@@ -71,7 +71,7 @@ class ElasticWorld(World):
         for index, (seat, each) in enumerate(zip(self.seats, seated, strict=True)):
             if each.group != plan.number:
                 stage = Stage.DONE if each.stage is Stage.DONE else Stage.MEMBER
-                fresh = WorkerReport(stage, born=each.born, store_port=5000)
+                fresh = WorkerReport(stage, born=each.born, store_port=5000, tried=plan.number)
                 self.worker(
                     *seat, **vars(fresh) | {"group": plan.number, "leader": index == leader}
                 )

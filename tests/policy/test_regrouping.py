@@ -230,6 +230,45 @@ def test_writes_do_not_grow_with_the_step_rate():
     assert 2 <= len(stored) <= 4
 
 
+@pytest.mark.parametrize("who", ["member", "spare"])
+def test_a_pod_with_another_number_of_workers_is_replaced(who):
+    world = training(processes=2, minNodes=2, spares=1)
+    pod = world.status.pods[0 if who == "member" else 3]
+    world.report(pod, workers=world.reports[pod].workers * 2)
+    world.kill(world.members[1], 0)
+    world.wait(61)
+    assert pod not in world.status.pods
+    assert world.plan.group.processes == 2
+
+
+def test_changing_news_of_checkpoints_cannot_flood_the_status():
+    world = training(checkpoint={"path": "/c"})
+    writes, events = 0, 0
+    for number in range(600):
+        world.now += 0.1
+        before = world.status
+        saves = Saves(number, f"/c/{number}", problem=f"p{number}", skipped=f"s{number}")
+        world.report(world.members[0], saves=saves)
+        world.decide()
+        writes += world.status != before
+        events += len(world.status.decisions_since(before))
+    assert (writes <= 15, events) == (True, 1)
+    world.edit(suspend=True)
+    world.decide()
+    world.report(next(iter(world.pods)), saves=Saves(1000, "/c/last"))
+    world.decide()
+    assert world.status.checkpoint.path == "/c/last"
+
+
+def test_one_worker_is_not_plural():
+    world = training(nodes=2, minNodes=1)
+    world.kill(world.members[0])
+    world.settle()
+    messages = [each.message for each in (*world.status.decisions, *world.status.conditions)]
+    assert any(each.endswith("1 worker") for each in messages)
+    assert not any("1 workers" in each or "1 pods" in each for each in messages)
+
+
 def test_a_checkpoint_request_is_a_knob_until_it_is_answered():
     world = training(checkpoint={"path": "/c", "interval": "2m"})
     old = world.plan

@@ -22,9 +22,11 @@ from typing import Any, TypeVar
 
 VERSION = 1
 MAX_REPORT_BYTES = 64 * 1024
+MAX_WORKERS = 256  # in a pod
 MAX_PLAN_BYTES = 4 * 1024 * 1024
 MAX_FAILURE_CHARS = 4000
 HEARTBEAT_SECONDS = 1.0
+_PLAIN_REPORT_BYTES = 8 * 1024
 
 CONFIG_VARIABLE = "TRIMTAB_AGENT"
 ADDRESS_VARIABLE = "TRIMTAB_POD_IP"
@@ -79,6 +81,7 @@ class Knobs:
     checkpoint_request: int = 0  # not 0 while a checkpoint is wanted; it tells requests apart
     started: float = 0.0  # Unix time
     failures: int = 0  # since then
+    start_timeout: float | None = None  # for a new worker of a running job to reach `join`
     balance: bool = True  # batch shares may follow measured speed
 
 
@@ -230,13 +233,18 @@ class Report:
     failure: Failure | None = None  # known a moment before the state is FAILED
     saved_in: int | None = None  # the newest Plan whose workers wrote to the checkpoint folder
     level: Level = Level.SCRIPT  # the lowest of its workers'
-    workers: tuple[WorkerReport, ...] = ()  # by local rank, at the Elastic level
+    # By local rank, at the Elastic level.
+    workers: tuple[WorkerReport, ...] = dataclasses.field(default=(), metadata={"max": MAX_WORKERS})
     saves: Saves | None = None
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
     stalled_seconds: float = dataclasses.field(default=0.0, compare=False)  # no collective
     failed_seconds: float = dataclasses.field(default=0.0, compare=False)
+    # The longest recent time from one step to the next, once there is one.
+    step_seconds: float | None = dataclasses.field(default=None, compare=False)
+    # How long a worker has waited in `join` for the first group.
+    joined_seconds: float = dataclasses.field(default=0.0, compare=False)
 
 
 Message = TypeVar("Message")
@@ -246,6 +254,11 @@ def encode(message: Any) -> bytes:
     envelope = {"version": VERSION, "kind": type(message).__name__}
     body = envelope | dataclasses.asdict(message)
     return json.dumps(body, separators=(",", ":")).encode() + b"\n"
+
+
+def cost(line: bytes) -> float:
+    """As how many reports a line counts, under the operator's limit on their rate."""
+    return max(1.0, len(line) / _PLAIN_REPORT_BYTES)
 
 
 def decode(line: bytes | str, *kinds: type[Message]) -> Message:
@@ -293,6 +306,10 @@ def _convert(value: Any, kind: Any, path: str) -> Any:
 
 
 def _convert_fields(body: dict[str, Any], kind: Any, path: str) -> Any:
+    for field in dataclasses.fields(kind):
+        limit, items = field.metadata.get("max"), body.get(field.name)
+        if limit and isinstance(items, list) and len(items) > limit:
+            raise ProtocolError(f"{path}.{field.name}: over {limit} items")
     fields = {
         name: _convert(body[name], field_type, f"{path}.{name}")
         for name, field_type in _field_types(kind).items()

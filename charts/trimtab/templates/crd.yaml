@@ -3822,6 +3822,11 @@ spec:
                     default: 0
                     description: The last of those requests that a complete checkpoint has answered.
                     type: integer
+                  chargedUntil:
+                    description: 'Limits the rate of changes to this record: each moves it 10 seconds
+                      on.'
+                    format: date-time
+                    type: string
                   path:
                     description: Its folder.
                     type: string
@@ -3832,6 +3837,9 @@ spec:
                   requests:
                     default: 0
                     description: How many checkpoints were asked for.
+                    type: integer
+                  skippedIn:
+                    description: The newest Plan in which a checkpoint was passed over.
                     type: integer
                   step:
                     description: The steps that the newest complete checkpoint holds.
@@ -4076,6 +4084,9 @@ spec:
                 default: 0
                 description: Unexplained failures since the last progress. The job fails when they exceed
                   maxRetries.
+                type: integer
+              startSeconds:
+                description: How long the workers took to reach trimtab.join.
                 type: integer
               startTime:
                 description: When the job started or was last resumed.

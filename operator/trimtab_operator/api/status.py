@@ -116,6 +116,10 @@ class CheckpointRecord(Model):
     """How many checkpoints were asked for."""
     answered: int = 0
     """The last of those requests that a complete checkpoint has answered."""
+    skipped_in: int | None = None
+    """The newest Plan in which a checkpoint was passed over."""
+    charged_until: datetime | None = None
+    """Limits the rate of changes to this record: each moves it 10 seconds on."""
 
 
 class FailureRecord(Model):
@@ -167,6 +171,8 @@ class Status(Model):
     """When the job succeeded or failed."""
     level: Level = Level.SCRIPT
     """What the workers report that they can do: Script, Managed or Elastic."""
+    start_seconds: int | None = None
+    """How long the workers took to reach trimtab.join."""
     step: int | None = None
     """Steps committed, where Trimtab sees steps. It is stored every 10 seconds or so."""
     step_time: datetime | None = None

@@ -18,7 +18,7 @@ from trimtab_operator.policy.snapshot import AgentView
 
 log = logging.getLogger(__name__)
 
-MAX_REPORTS_PER_SECOND = 40
+MAX_REPORTS_PER_SECOND = 40  # a large one counts as several: see `protocol.cost`
 MAX_REPORT_BURST = 200
 _HELLO_SECONDS = 10.0
 _IDLE_SECONDS = 120.0  # an agent that is alive connects again
@@ -137,9 +137,9 @@ class Endpoint:
                     return
                 now = self._clock.now()
                 earned = (now - agent.heard) * MAX_REPORTS_PER_SECOND
-                allowance = min(agent.allowance + earned, MAX_REPORT_BURST) - 1
+                allowance = min(agent.allowance + earned, MAX_REPORT_BURST) - protocol.cost(line)
                 if allowance < 0:
-                    raise ProtocolError(f"over {MAX_REPORTS_PER_SECOND} reports a second")
+                    raise ProtocolError("too many reports, or too large ones")
                 previous, agent.report = agent.report, protocol.decode(line, Report)
                 agent.heard, agent.allowance = now, allowance
                 if news or agent.report != previous:

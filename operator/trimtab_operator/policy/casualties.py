@@ -1,18 +1,16 @@
 """Which workers of an Elastic group have died, hang, or are cut off."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trimtab.protocol import Cause, Failure, Pace, Stage, WorkerReport
 from trimtab_operator.api.base import Mode
-from trimtab_operator.policy import losses
+from trimtab_operator.policy import group, losses
 from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.group import Seat
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.losses import Loss
 from trimtab_operator.policy.retries import Charge
 from trimtab_operator.policy.snapshot import Blame, Problem
-
-Seat = tuple[str, int]  # a pod, and a local rank
 
 
 @dataclass
@@ -28,22 +26,6 @@ class Casualties:
         return bool(self.pods or self.departure or self.charge)
 
 
-def seats(draft: Draft) -> list[Seat]:
-    """The current group, in the order of its ranks."""
-    if not (group := draft.status.plan.group):
-        return []
-    absent = set(group.absent)
-    every = ((pod, local) for pod in draft.members for local in range(group.processes))
-    return [seat for index, seat in enumerate(every) if index not in absent]
-
-
-def workers(draft: Draft) -> Iterator[tuple[Seat, WorkerReport]]:
-    """The workers of the current group of which something is known."""
-    for pod, local in seats(draft):
-        if (report := draft.latest_report(pod)) and local < len(report.workers):
-            yield (pod, local), report.workers[local]
-
-
 def find(draft: Draft, liveness: Liveness, lost: list[Loss]) -> Casualties:
     found = Casualties([loss for loss in lost if not loss.graceful])
     _find_dead(draft, found, {loss.pod: loss for loss in lost})
@@ -54,7 +36,7 @@ def find(draft: Draft, liveness: Liveness, lost: list[Loss]) -> Casualties:
 
 def _find_dead(draft: Draft, found: Casualties, lost: dict[str, Loss]) -> None:
     failures = []
-    for (pod, local), worker in workers(draft):
+    for (pod, local), worker in group.workers(draft):
         if worker.stage is not Stage.DOWN and worker.born < draft.status.plan.number:
             continue
         found.seats.add((pod, local))
@@ -75,21 +57,41 @@ def _find_dead(draft: Draft, found: Casualties, lost: dict[str, Loss]) -> None:
 
 def _find_hung(draft: Draft, found: Casualties) -> None:
     """A worker hangs only if others wait for it: when all are slow, that is the script's nature."""
-    known = dict(workers(draft))
+    known, number = dict(group.workers(draft)), draft.status.plan.number
     late = {seat for seat, worker in known.items() if worker.pace is Pace.LATE}
-    waiting = {seat for seat, w in known.items() if w.pace in (Pace.WAITING, Pace.STUCK)}
-    paces = {worker.pace for worker in known.values() if worker.stage is not Stage.DONE}
-    if late and waiting and all(known[seat].stage is Stage.REACHING for seat in late):
-        # They cannot reach the store. If they are the many, it is the store that is cut off.
-        for pod in sorted({pod for pod, _ in min(late, waiting, key=len)}):
-            why = Problem("Partitioned", f"{draft.describe(pod)} is cut off from its peers")
-            found.pods.append(Loss(pod, why, Blame.NODE))
-    elif late and waiting:
-        pod, local = min(late)
-        hang = Charge(Problem("Hang", f"local rank {local} keeps its peers waiting"), pod)
-        if draft.spec.remediation.mode is Mode.AUTO:
-            found.seats, found.charge = late, hang
+    awaited = any(group.is_waiting(each) or each.stage is Stage.DONE for each in known.values())
+    busy = [each for each in known.values() if each.stage is not Stage.DONE]
+    behind = [each for each in busy if each.stage is Stage.MEMBER and each.tried < number]
+    if late and awaited:
+        if all((known[s].stage, known[s].tried) == (Stage.REACHING, number) for s in late):
+            found.pods += _cut_off(draft, known)
         else:
-            draft.recommend("Regroup", hang.describe(draft))
-    elif paces == {Pace.STUCK}:
+            _blame_late(draft, found, late)
+    elif behind and all(map(group.is_waiting, behind)):
+        # The old group cannot finish its step, and no worker of the new one is late.
+        found.departure = Problem("HandOverFailed", "a worker was lost as it was leaving")
+    elif {each.pace for each in busy} == {Pace.STUCK}:
         found.charge = Charge(Problem("ConnectionLost", "all workers are waiting for each other"))
+
+
+def _blame_late(draft: Draft, found: Casualties, late: set[Seat]) -> None:
+    pod, local = min(late)
+    hang = Charge(Problem("Hang", f"local rank {local} keeps its peers waiting"), pod)
+    if draft.spec.remediation.mode is Mode.AUTO:
+        found.seats, found.charge = late, hang
+    else:
+        draft.recommend("Regroup", hang.describe(draft))
+
+
+def _cut_off(draft: Draft, known: dict[Seat, WorkerReport]) -> list[Loss]:
+    """Some cannot reach the store. If they are the many, it is the store's side that is cut off."""
+    reaching = {seat for seat, worker in known.items() if worker.stage is Stage.REACHING}
+    if any(known[seat].pace is not Pace.LATE for seat in reaching):
+        return []  # it is too early to say on which side these are
+    outside = {pod for pod, _ in reaching}
+    inside = {pod for (pod, _), w in known.items() if w.tried == draft.status.plan.number} - outside
+    message = "{} is cut off from its peers"
+    return [
+        Loss(pod, Problem("Partitioned", message.format(draft.describe(pod))), Blame.NODE)
+        for pod in sorted(min(outside, inside or outside, key=len))
+    ]

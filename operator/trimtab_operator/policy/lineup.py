@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from trimtab.protocol import Stage, WorkerReport
-from trimtab_operator.policy.casualties import Seat
 from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.group import Seat
 from trimtab_operator.policy.liveness import Liveness
 
 

@@ -2,13 +2,16 @@
 
 from functools import cached_property
 
-from trimtab.protocol import HEARTBEAT_SECONDS, Pace, State
+from trimtab.protocol import HEARTBEAT_SECONDS, Pace, Report, Stage, State, WorkerReport
+from trimtab_operator.policy import group
 from trimtab_operator.policy.draft import Draft
 
 SILENCE_SECONDS = 10.0
 # An agent that this operator has never heard has yet to start, or to find the new operator.
 FIRST_CONTACT_SECONDS = 30.0
 _STALL_SECONDS = SILENCE_SECONDS - 2 * HEARTBEAT_SECONDS  # a report is up to a heartbeat old
+_STALL_STEPS = 2  # times the longest recent step
+_BRIEF_SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS  # an agent connects again in less
 _LAST_TO_FINISH_SECONDS = 300.0
 
 
@@ -36,14 +39,14 @@ class Liveness:
     def lost(self, pod: str) -> bool:
         """Silence needs a second witness, or a fault on the operator's side would end the job."""
         snapshot, node_down = self._draft.snapshot, self._draft.node(pod).down
-        if pod in self._draft.members and not self.heard(pod) and self._peers_stuck:
-            return self._was_heard(pod) or self.silent(pod)
+        if pod in self._draft.members and self._fell_silent(pod) and self._peers_stuck:
+            return True
         if not self.silent(pod):
             return node_down and snapshot.pods[pod].running_since is None and not self.heard(pod)
         if pod not in self._draft.members:
             return node_down or self._anyone_heard
-        if self._peers_stalled is not None:
-            return self._peers_stalled
+        if self._working_peers:
+            return self._peers_stalled or (node_down and self._peers_idle)
         # No peer is at work. If they have all finished, this pod may be writing the final model.
         overdue = snapshot.agents[pod].silent_seconds >= _LAST_TO_FINISH_SECONDS
         return node_down or (overdue and any(map(self.heard, self._draft.members)))
@@ -65,26 +68,45 @@ class Liveness:
             return False
         return view.running_since is not None and not view.exited and not self.silent(pod)
 
-    def _was_heard(self, pod: str) -> bool:
-        return bool((agent := self._draft.snapshot.agents.get(pod)) and agent.report)
-
-    @cached_property
-    def _peers_stuck(self) -> bool:
-        """Workers of the Elastic loop say so themselves, which is sooner and surer."""
-        reports = [self._draft.report(pod) for pod in self._draft.members if self.heard(pod)]
-        paces = {worker.pace for report in reports if report for worker in report.workers}
-        return paces == {Pace.STUCK}
+    def _fell_silent(self, pod: str) -> bool:
+        agent = self._draft.snapshot.agents.get(pod)
+        return bool(agent and agent.report and agent.silent_seconds >= _BRIEF_SILENCE_SECONDS)
 
     @cached_property
     def _anyone_heard(self) -> bool:
         return any(map(self.heard, self._draft.snapshot.agents))
 
     @cached_property
-    def _peers_stalled(self) -> bool | None:
-        reports = [self._draft.report(pod) for pod in self._draft.members if self.heard(pod)]
-        verdicts = [
-            report.state is State.FAILED or report.stalled_seconds >= _STALL_SECONDS
-            for report in reports
-            if report and report.state is not State.SUCCEEDED
-        ]
-        return all(verdicts) if verdicts else None
+    def _working_peers(self) -> list[Report]:
+        reports = (self._draft.report(pod) for pod in self._draft.members if self.heard(pod))
+        return [report for report in reports if report and not _has_finished(report)]
+
+    @cached_property
+    def _heard_workers(self) -> list[WorkerReport]:
+        return [worker for (pod, _), worker in group.workers(self._draft) if self.heard(pod)]
+
+    @cached_property
+    def _peers_stuck(self) -> bool:
+        """Workers of the Elastic loop say so themselves, which is sooner and surer."""
+        return {worker.pace for worker in self._heard_workers} == {Pace.STUCK}
+
+    @cached_property
+    def _peers_idle(self) -> bool:
+        peers = self._working_peers
+        return all(r.state is State.FAILED or r.stalled_seconds >= _STALL_SECONDS for r in peers)
+
+    @cached_property
+    def _peers_stalled(self) -> bool:
+        """An Elastic job shows progress only once a step, and a healthy step may be long."""
+        record = self._draft.status.plan.group
+        if not record or record.paused:
+            return self._peers_idle
+        paces = {worker.pace for worker in self._heard_workers if worker.stage is not Stage.DONE}
+        timed = [(r.stalled_seconds, r.step_seconds) for r in self._working_peers if r.step_seconds]
+        overdue = bool(timed) and all(stalled >= _STALL_STEPS * step for stalled, step in timed)
+        return self._peers_idle and (overdue or Pace.FINE not in paces)
+
+
+def _has_finished(report: Report) -> bool:
+    stages = {worker.stage for worker in report.workers} - {Stage.STANDBY}
+    return report.state is State.SUCCEEDED or stages == {Stage.DONE}

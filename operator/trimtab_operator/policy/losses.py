@@ -1,5 +1,6 @@
 """Which of a job's pods can no longer be used, and why."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.retries import Charge
 from trimtab_operator.policy.snapshot import Blame, Problem
+from trimtab_operator.policy.wording import count
 
 DISLIKE_SECONDS = 3600.0
 _AVOID_SECONDS = {
@@ -29,7 +31,27 @@ class Loss:
 
 
 def find(draft: Draft, liveness: Liveness, pods: Iterable[str]) -> list[Loss]:
-    return [loss for pod in pods if (loss := _check(draft, liveness, pod))]
+    processes = _processes(draft)
+    found = (_check(draft, liveness, pod) or _misfit(draft, pod, processes) for pod in pods)
+    return list(filter(None, found))
+
+
+def _processes(draft: Draft) -> int:
+    """The workers in each pod: as the group has it, or else as most pods do."""
+    if group := draft.status.plan.group:
+        return group.processes
+    reports = filter(None, map(draft.report, draft.members))
+    counts = Counter(len(report.workers) for report in reports if report.workers)
+    return max(counts, key=counts.__getitem__, default=0)
+
+
+def _misfit(draft: Draft, pod: str, processes: int) -> Loss | None:
+    report = draft.latest_report(pod)
+    if not (report and processes) or len(report.workers) in (0, processes):
+        return None
+    what = f"has {count(len(report.workers), 'worker')}, not {processes}; set spec.processesPerNode"
+    charge = Charge(Problem("WorkerCountDiffers", what), pod)
+    return Loss(pod, charge.describe(draft), Blame.UNKNOWN, charge=charge)
 
 
 def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:

@@ -6,6 +6,7 @@ from trimtab.protocol import Group, Knobs, Plan
 from trimtab_operator.api.base import Mode, seconds
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.api.status import CheckpointRecord, Phase, PlanRecord, Status
+from trimtab_operator.policy import patience
 
 _EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1}
 
@@ -35,6 +36,7 @@ def _group(plan: PlanRecord) -> Group | None:
 def _knobs(spec: Spec, status: Status) -> Knobs:
     asked, timeout = status.checkpoint or CheckpointRecord(), spec.remediation.hang_timeout
     interval = spec.checkpoint.interval if spec.checkpoint else "auto"
+    auto = spec.remediation.mode is Mode.AUTO
     return Knobs(
         # All that can change a knob within one Plan also makes one of these grow.
         revision=status.observed_generation + asked.requests + asked.answered,
@@ -44,5 +46,6 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         checkpoint_request=asked.requests if asked.requests > asked.answered else 0,
         started=status.start_time.timestamp() if status.start_time else 0.0,
         failures=status.interruptions,
-        balance=spec.remediation.mode is Mode.AUTO,
+        start_timeout=patience.for_start(spec, status.start_seconds or 0) if auto else None,
+        balance=auto,
     )

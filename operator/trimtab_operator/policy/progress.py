@@ -1,6 +1,6 @@
 """What Trimtab's loops tell of a job: its level, its step and its checkpoints."""
 
-from trimtab.protocol import Level
+from trimtab.protocol import Level, Saves
 from trimtab_operator.api.base import moment
 from trimtab_operator.api.job import CHECKPOINT_ANNOTATION
 from trimtab_operator.api.status import CheckpointRecord
@@ -8,6 +8,7 @@ from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Problem
 
 _STEP_SECONDS = 10.0  # so that writes to the API server do not grow with the step rate
+_BURST_WRITES = 4
 
 
 def note_level(draft: Draft) -> None:
@@ -33,15 +34,28 @@ def note_checkpoints(draft: Draft) -> None:
     reports = filter(None, (agent.report for agent in draft.snapshot.agents.values()))
     known = [(report.plan, report.saves) for report in reports if report.saves]
     if known:
-        _, saves = max(known, key=lambda each: (each[0], each[1].step or 0))
-        record.answered = min(max(record.answered, saves.request), record.requests)
-        if saves.step is not None:
-            record.step, record.path = saves.step, saves.path[:1024]
-        if saves.problem:
-            draft.set_condition("Checkpointed", False, Problem("SaveFailed", saves.problem))
-        elif saves.step is not None:
-            draft.set_condition("Checkpointed", True, Problem("Saved", f"step {saves.step}"))
-        if saves.skipped:
-            draft.record("SkipCheckpoint", Problem("CheckpointCorrupt", saves.skipped), once=True)
+        _note_saves(draft, record, max(known, key=lambda each: (each[0], each[1].step or 0))[1])
     if record != CheckpointRecord():
         draft.status.checkpoint = record
+
+
+def _note_saves(draft: Draft, record: CheckpointRecord, saves: Saves) -> None:
+    """A job can say something new in every report, so only so much of it is stored."""
+    owed = max(record.charged_until.timestamp() - draft.now, 0.0) if record.charged_until else 0.0
+    burst = _BURST_WRITES if draft.training else 2 * _BURST_WRITES  # room for the last save
+    answered = min(max(record.answered, saves.request), record.requests)
+    if owed >= burst * _STEP_SECONDS and answered == record.answered:
+        return
+    before = record.model_copy(), draft.status.condition("Checkpointed")
+    record.answered = answered
+    if saves.step is not None:
+        record.step, record.path = saves.step, saves.path[:1024]
+    if saves.problem:
+        draft.set_condition("Checkpointed", False, Problem("SaveFailed", saves.problem))
+    elif saves.step is not None:
+        draft.set_condition("Checkpointed", True, Problem("Saved", f"step {saves.step}"))
+    if saves.skipped and record.skipped_in != draft.status.plan.number:
+        record.skipped_in = draft.status.plan.number
+        draft.record("SkipCheckpoint", Problem("CheckpointCorrupt", saves.skipped), once=True)
+    if (record, draft.status.condition("Checkpointed")) != before:
+        record.charged_until = moment(draft.now + owed + _STEP_SECONDS)

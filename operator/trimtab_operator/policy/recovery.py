@@ -7,7 +7,7 @@ workers are gone. All that is wrong at one moment is one incident, however many 
 from trimtab.protocol import Cause, Failure, Level, State
 from trimtab_operator.api.base import Mode, seconds
 from trimtab_operator.api.status import Phase
-from trimtab_operator.policy import losses, retries, roster
+from trimtab_operator.policy import losses, patience, retries, roster
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import SILENCE_SECONDS, Liveness
 from trimtab_operator.policy.losses import Loss
@@ -18,7 +18,6 @@ from trimtab_operator.policy.snapshot import Blame, Problem
 _SUSPICIOUS = {retries.REASONS[cause] for cause in (Cause.DEVICE, Cause.SIGNAL, Cause.STOPPED)}
 
 _ECHO_SECONDS = 5.0  # how long a broken connection waits for its cause to show
-_SILENT_LOOP_SECONDS = 1800  # for Trimtab's loops, when every worker is late and none is waited for
 # The least age at which a pod that ended by itself is replaced, so that no hot loop forms.
 _PACE_SECONDS, _SPARE_PACE_SECONDS = 5.0, 60.0
 
@@ -106,22 +105,36 @@ def _answer_failure(draft: Draft, pod: str, failure: Failure) -> None:
 def watch_for_trouble(draft: Draft, liveness: Liveness) -> None:
     """What has not failed, but should not go on as it is."""
     _recommend_moves(draft)
-    timeout = draft.spec.remediation.hang_timeout
-    if timeout is None and draft.status.level is not Level.SCRIPT:
-        timeout = f"{_SILENT_LOOP_SECONDS}s"
-    if timeout is None or not all(map(liveness.heard, draft.members)):
+    if not all(map(liveness.heard, draft.members)):
         return
-    reports = [draft.report(pod) for pod in draft.members]
-    quiet = [r.quiet_seconds if r else 0 for r in reports if not r or r.state != State.SUCCEEDED]
-    if min(quiet, default=0) < seconds(timeout):
+    if not (why := _late_to_join(draft) or _all_quiet(draft)):
         return
-    signs = "written output or begun a collective" if draft.step is None else "finished a step"
-    why = Problem("Hang", f"no worker has {signs} for {timeout}")
     if draft.spec.remediation.mode is Mode.AUTO:
         retries.charge(draft, Charge(why))
         draft.halt("RestartWorkers", why)
     else:
         draft.recommend("RestartWorkers", why)
+
+
+def _late_to_join(draft: Draft) -> Problem | None:
+    reports = {pod: report for pod in draft.members if (report := draft.report(pod))}
+    waited = max((report.joined_seconds for report in reports.values()), default=0.0)
+    late = next((pod for pod, report in reports.items() if report.level is not Level.ELASTIC), None)
+    if not late or waited < patience.for_start(draft.spec, draft.plan_age - waited):
+        return None
+    return Problem("Hang", f"{draft.describe(late)} keeps its peers waiting in trimtab.join")
+
+
+def _all_quiet(draft: Draft) -> Problem | None:
+    timeout = draft.spec.remediation.hang_timeout
+    if timeout is None and draft.status.level is not Level.SCRIPT:
+        timeout = f"{patience.SLOW_SECONDS}s"
+    reports = [draft.report(pod) for pod in draft.members]
+    quiet = [r.quiet_seconds if r else 0 for r in reports if not r or r.state != State.SUCCEEDED]
+    if timeout is None or min(quiet, default=0) < seconds(timeout):
+        return None
+    signs = "written output or begun a collective" if draft.step is None else "finished a step"
+    return Problem("Hang", f"no worker has {signs} for {timeout}")
 
 
 def _recommend_moves(draft: Draft) -> None:

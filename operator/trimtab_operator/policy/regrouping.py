@@ -6,12 +6,22 @@ a cordoned node, takes effect when the workers' vote shows that all of them hold
 
 from trimtab.protocol import Level, Stage, State
 from trimtab_operator.api.status import GroupRecord, Phase
-from trimtab_operator.policy import casualties, lineup, losses, recovery, retries, roster, starting
+from trimtab_operator.policy import (
+    casualties,
+    group,
+    lineup,
+    losses,
+    recovery,
+    retries,
+    roster,
+    starting,
+)
 from trimtab_operator.policy.casualties import Casualties
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.lineup import Lineup
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Blame, Problem
+from trimtab_operator.policy.wording import count
 
 
 def applies(draft: Draft) -> bool:
@@ -46,6 +56,7 @@ def watch(draft: Draft) -> None:
         draft.halt("RestartWorkers", Problem("RetriesExhausted", "no new worker could join"))
     elif not draft.status.plan.group:
         starting.confirm_start(draft)
+        draft.status.start_seconds = round(draft.plan_age)
         _seat(draft, wanted)
     elif _is_settled(draft, liveness):
         _announce(draft)
@@ -74,9 +85,9 @@ def _recover(draft: Draft, found: Casualties, wanted: Lineup) -> None:
 
 
 def _adjust(draft: Draft, wanted: Lineup) -> None:
-    group = draft.status.plan.group
-    assert group
-    if (wanted.seats, wanted.paused) == (casualties.seats(draft), group.paused):
+    record = draft.status.plan.group
+    assert record
+    if (wanted.seats, wanted.paused) == (group.seats(draft), record.paused):
         return
     kept = set(wanted.pods)
     if leaver := next((pod for pod in draft.members if pod not in kept), None):
@@ -84,35 +95,34 @@ def _adjust(draft: Draft, wanted: Lineup) -> None:
         cause = ending.problem if ending else Problem("NodeCordoned", "has a cordoned node")
         why = Problem(cause.reason, f"{draft.describe(leaver)} {cause.message}")
     else:
-        why = Problem("WorkersReady", f"{len(wanted.seats)} workers are ready")
+        why = Problem("WorkersReady", "more workers are ready")
     _seat(draft, wanted)
     draft.record("Regroup", Problem(why.reason, f"{why.message}; {_describe(wanted)}"))
 
 
 def _is_settled(draft: Draft, liveness: Liveness) -> bool:
     """Whether the current Plan's group has formed, and has its state."""
-    groups = {worker.group for _, worker in casualties.workers(draft)}
+    groups = {worker.group for _, worker in group.workers(draft)}
     return groups == {draft.status.plan.number} and all(map(liveness.heard, draft.members))
 
 
 def _announce(draft: Draft) -> None:
-    group, status = draft.status.plan.group, draft.status
-    if group and group.paused:
-        message = f"{status.plan.size} pods hold the state; minNodes is {draft.spec.fewest_nodes}"
+    record, status = draft.status.plan.group, draft.status
+    pods = count(status.plan.size, "pod")
+    if record and record.paused:
+        message = f"holding the state on {pods}; minNodes is {draft.spec.fewest_nodes}"
         status.phase = Phase.RECOVERING
         draft.set_condition("Running", False, Problem("WaitingForCapacity", message))
         starting.explain_wait(draft)
     elif status.phase is not Phase.RUNNING or status.decisions[-1].action == "Regroup":
-        starting.announce_running(draft, f"{len(casualties.seats(draft))} workers")
-        draft.set_condition("PodsReady", True, Problem("Ready", f"{status.plan.size} pods train"))
+        starting.announce_running(draft, count(len(group.seats(draft)), "worker"))
+        draft.set_condition("PodsReady", True, Problem("Ready", f"training on {pods}"))
 
 
 def _script_has_ended(draft: Draft, wanted: Lineup) -> bool:
     """On the leader, which saves the result, and on every other worker that is still alive."""
     kept = set(wanted.seats)
-    alive = [
-        (seat, each) for seat, each in casualties.workers(draft) if each.group and seat in kept
-    ]
+    alive = [(seat, each) for seat, each in group.workers(draft) if each.group and seat in kept]
     whole = _whole_pods(draft, wanted)
     ended = all(worker.stage is Stage.DONE for _, worker in alive)
     return ended and any(worker.leader and pod in whole for (pod, _), worker in alive)
@@ -137,7 +147,7 @@ def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = F
     processes, port = len(report.workers), report.workers[local].store_port
     taken = set(wanted.seats)
     every = ((pod, rank) for pod in pods for rank in range(processes))
-    group = GroupRecord(
+    record = GroupRecord(
         attempt=old.group.attempt if old.group else old.number,
         processes=processes,
         absent=[index for index, seat in enumerate(every) if seat not in taken],
@@ -147,8 +157,9 @@ def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = F
     )
     gone = {pod for pod in draft.members if draft.departs(pod)}.union(pods)
     status.pods = pods + [pod for pod in status.pods if pod not in gone]
-    draft.new_plan(len(pods), draft.snapshot.pods[host].address or "", port, group=group)
+    draft.new_plan(len(pods), draft.snapshot.pods[host].address or "", port, group=record)
 
 
 def _describe(wanted: Lineup) -> str:
-    return f"{len(wanted.seats)} {'hold the state' if wanted.paused else 'go on'}"
+    doing = "holding the state on" if wanted.paused else "going on with"
+    return f"{doing} {count(len(wanted.seats), 'worker')}"

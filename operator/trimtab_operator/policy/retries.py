@@ -9,6 +9,7 @@ from trimtab_operator.api.base import moment
 from trimtab_operator.api.status import FailureRecord, Phase
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Problem
+from trimtab_operator.policy.wording import count
 
 # An attempt that ran this long is taken to have made progress, unless its error is a repeat.
 _LONG_ATTEMPT_SECONDS = 600.0
@@ -90,7 +91,7 @@ def settle(draft: Draft) -> None:
         status.retries = 0
     elif status.retries > draft.spec.remediation.max_retries:
         where = f"rank {last.rank}" if last.rank is not None else last.pod or "the job"
-        message = f"{where}: {last.summary} ({status.retries} failures with no progress)"
+        message = f"{where}: {last.summary} ({count(status.retries, 'failure')} with no progress)"
         draft.finish(Phase.FAILED, Problem("RetriesExhausted", message))
 
 

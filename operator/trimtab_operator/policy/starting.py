@@ -7,6 +7,7 @@ from trimtab_operator.policy import retries
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
+from trimtab_operator.policy.wording import count
 
 _FIRST_REQUEUE_SECONDS, _LONGEST_REQUEUE_SECONDS = 60, 900
 _GROWTH_SECONDS = 60.0
@@ -31,7 +32,7 @@ def try_to_start(draft: Draft) -> None:
         status.restarts += status.plan.number > 0
         status.requeues = 0
         draft.new_plan(size, first.address, report.store_port)
-        draft.set_condition("PodsReady", True, Problem("Ready", f"{size} pods are ready"))
+        draft.set_condition("PodsReady", True, Problem("Ready", f"{count(size, 'pod')} can train"))
 
 
 def confirm_start(draft: Draft) -> None:
@@ -39,7 +40,7 @@ def confirm_start(draft: Draft) -> None:
     started = (State.RUNNING, State.SUCCEEDED)
     reports = map(draft.report, draft.members)
     if draft.status.phase is not Phase.RUNNING and all(r and r.state in started for r in reports):
-        announce_running(draft, f"{draft.status.plan.size} pods")
+        announce_running(draft, count(draft.status.plan.size, "pod"))
 
 
 def announce_running(draft: Draft, who: str) -> None:
@@ -63,7 +64,7 @@ def grow_by_restart(draft: Draft) -> None:
     standby = status.pods[status.plan.size :]
     size = min(status.plan.size + sum(_is_ready(draft, liveness, p) for p in standby), spec.nodes)
     if size > status.plan.size and (size == spec.nodes or draft.plan_age >= _GROWTH_SECONDS):
-        why = Problem("CapacityReturned", f"{size} pods can train, and {status.plan.size} do")
+        why = Problem("CapacityReturned", f"{size} pods can train, up from {status.plan.size}")
         draft.halt("RestartWorkers", why, graceful=True)
 
 
@@ -107,7 +108,7 @@ def _obstacle(draft: Draft, liveness: Liveness) -> Problem:
                 f"the agent in {draft.describe(pod)} has not reached the operator; see its log"
             )
             return Problem("AgentNotConnected", message)
-    return Problem("Starting", f"waiting for {draft.spec.nodes} pods to start")
+    return Problem("Starting", f"waiting for {count(draft.spec.nodes, 'pod')} to start")
 
 
 def _release_if_half_scheduled(draft: Draft) -> None:

@@ -82,8 +82,8 @@ class Link:
             while True:
                 self._changed.clear()
                 self._sent = self._report()
-                writer.write(protocol.encode(self._sent))
+                writer.write(line := protocol.encode(self._sent))
                 await writer.drain()
-                await asyncio.sleep(_REPORT_SPACING_SECONDS)
+                await asyncio.sleep(_REPORT_SPACING_SECONDS * protocol.cost(line))
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), protocol.HEARTBEAT_SECONDS)

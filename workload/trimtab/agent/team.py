@@ -11,6 +11,7 @@ import math
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ _RESPAWN_SECONDS = 1.0  # the survivors' recovery goes first, unless they are wa
 _LONGEST_BACKOFF_SECONDS = 30.0
 _STRAY_SIGTERM_SECONDS = 1.0
 _STOPPED_SECONDS = 0.5  # losing a worker is cheap here, so a stopped one gets little time
+_STEP_HISTORY = 200
 
 
 @dataclass
@@ -32,6 +34,10 @@ class _Line:
     beat: Beat
     heard: float
     send: Send
+
+    @property
+    def stands_by(self) -> bool:
+        return self.beat.worker.stage is Stage.STANDBY
 
     @property
     def report(self) -> WorkerReport:
@@ -45,6 +51,7 @@ class _Seat:
     pid: int
     rank: int
     born: int
+    filled: float
     crashes: int = 0
     failure: Failure | None = None  # of its last process that failed
     emptied: float | None = None
@@ -59,6 +66,9 @@ class Team:
         self._seats: dict[int, _Seat] = {}
         self._step: int | None = None
         self._stepped_at: float | None = None
+        self._stepped_in: int | None = None  # the group of that step
+        self._step_seconds: deque[float] = deque(maxlen=_STEP_HISTORY)
+        self._joined_at: float | None = None
 
     @property
     def regroups(self) -> bool:
@@ -81,7 +91,7 @@ class Team:
 
     def fill(self, local_rank: int, pid: int, rank: int, born: int) -> None:
         old = self._seats.get(local_rank) if self.plan.group else None
-        self._seats[local_rank] = seat = _Seat(pid, rank, born)
+        self._seats[local_rank] = seat = _Seat(pid, rank, born, time.monotonic())
         self._lines.pop(local_rank, None)
         if old:
             seat.crashes, seat.failure = old.crashes, old.failure
@@ -93,11 +103,18 @@ class Team:
         if (line := self._lines.get(beat.local_rank)) is None or line.send is not send:
             send(self.plan)
         self._lines[beat.local_rank] = _Line(beat, now, send)
+        if beat.level is Level.ELASTIC:
+            self._joined_at = self._joined_at or now
         if beat.step is not None and (line is None or beat.step != line.beat.step):
-            self._stepped_at = now
-            self._step = max(each.beat.step or 0 for each in self._lines.values())
+            self._note_step(beat.worker.group, now)
         if seat and beat.terminated and self.regroups:  # perhaps by a person, and not with its pod
             seat.kill_at = min(seat.kill_at, now + _STRAY_SIGTERM_SECONDS)
+
+    def _note_step(self, group: int, now: float) -> None:
+        step = max(each.beat.step or 0 for each in self._lines.values())
+        if step != self._step and self._stepped_at and self._stepped_in == group:
+            self._step_seconds.append(now - self._stepped_at)
+        self._step, self._stepped_at, self._stepped_in = step, now, group
 
     def empty(self, pid: int, failure: Failure, patience: float = 0.0) -> None:
         """The worker has failed. If it has not exited within `patience`, it is killed."""
@@ -113,9 +130,8 @@ class Team:
         """Kill what is due. Returns the local ranks that are to be started anew."""
         now, due = time.monotonic(), []
         for local_rank, seat in self._seats.items():
-            line = self._lines.get(local_rank) if self.regroups else None
-            if line and now - line.heard >= _STOPPED_SECONDS and processes.is_stopped(seat.pid):
-                self.empty(seat.pid, failures.from_stop(seat.pid, seat.rank))
+            if self.regroups and (hang := self._hang(seat, self._lines.get(local_rank), now)):
+                self.empty(seat.pid, hang)
             if seat.respawning or (seat.kill_at > now and not seat.emptied):
                 continue
             if _has_processes(seat.pid):
@@ -126,6 +142,15 @@ class Team:
                 due.append(local_rank)
         return tuple(due)
 
+    def _hang(self, seat: _Seat, line: _Line | None, now: float) -> Failure | None:
+        if line:
+            stopped = now - line.heard >= _STOPPED_SECONDS and processes.is_stopped(seat.pid)
+            return failures.from_stop(seat.pid, seat.rank) if stopped else None
+        if now - seat.filled < (limit := self.plan.knobs.start_timeout or math.inf):
+            return None
+        summary = f"it did not reach trimtab.join within {limit:.0f}s"
+        return Failure(Cause.STOPPED, summary, rank=seat.rank, time=time.time())
+
     def amend(self, report: Report) -> Report:
         """Add what the beats tell, which is more than output and collectives do."""
         if not self.in_use:
@@ -135,8 +160,10 @@ class Team:
         all_beat = len(levels) == 1 and len(lines) >= len(self._seats)
         level = Level.ELASTIC if self.plan.group else levels.pop() if all_beat else Level.SCRIPT
         known = [seat.failure for seat in self._seats.values() if seat.failure and self.regroups]
-        idle = time.monotonic() - self._stepped_at if self._stepped_at else report.stalled_seconds
-        overdue = lines and all(line.report.pace in (Pace.LATE, Pace.STUCK) for line in lines)
+        now = time.monotonic()
+        idle = now - self._stepped_at if self._stepped_at else report.stalled_seconds
+        seated = [line for line in lines if not (self.regroups and line.stands_by)]
+        overdue = seated and all(line.report.pace in (Pace.LATE, Pace.STUCK) for line in seated)
         return dataclasses.replace(
             report,
             level=level,
@@ -146,6 +173,8 @@ class Team:
             step=self._step,
             quiet_seconds=idle if overdue else 0.0,
             stalled_seconds=idle if level is Level.ELASTIC else report.stalled_seconds,
+            step_seconds=max(self._step_seconds, default=None),
+            joined_seconds=now - self._joined_at if self._joined_at and not self.plan.group else 0,
         )
 
     def _worker(self, local_rank: int) -> WorkerReport:
