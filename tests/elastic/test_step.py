@@ -126,6 +126,14 @@ def test_reentrant_checkpointing_with_a_shared_weight():
     assert assert_trains_as_plainly(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), loss_of) == 4
 
 
+def test_a_layer_that_is_thawed_inside_a_step_trains_in_that_step():
+    def loss_of(model, batch):
+        return model.requires_grad_()(batch).square().mean()
+
+    model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3))
+    assert assert_trains_as_plainly(model, loss_of) == 4
+
+
 def test_a_step_that_is_redone_leaves_no_trace_in_buffers():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     assert assert_trains_as_plainly(model, lambda m, x: m(x).sin().mean(), spoil=True) == 4
@@ -172,6 +180,12 @@ def early_commit(step, model):
         step.commit()
 
 
+def no_backward(step, model):
+    with step:
+        for _ in step.micro_batches():
+            pass
+
+
 def two_backwards(step, model):
     with step:
         batch = next(step.micro_batches())
@@ -211,6 +225,7 @@ def negative_weight(step, model):
         (outside_with, "belongs inside `with step:`"),
         (without_commit, r"ended without step\.commit"),
         (early_commit, "samples would be lost"),
+        (no_backward, "to leave one out, pass weight=0"),
         (two_backwards, "once for each micro-batch"),
         (own_backward, r"use step\.backward\(loss\)"),
         (two_commits, "before the commit"),

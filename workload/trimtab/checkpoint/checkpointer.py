@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import logging
 import os
 import threading
@@ -123,12 +124,13 @@ class Checkpointer:
         self._update(step=capture.step, path=folder)
 
     def mark(self, nonce: int) -> bool:
-        """Leave a file for the other workers to see. False if none can be written."""
+        """Leave a file for the other workers to see. False if this one could not be the first."""
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            self._marker(nonce).touch()
+            self._marker(nonce).touch(exist_ok=False)
         except OSError as error:
-            log.warning("Cannot write to the checkpoint folder: %s", error)
+            if error.filename != str(self._marker(nonce)) or error.errno != errno.EEXIST:
+                log.warning("Cannot write to the checkpoint folder: %s", error)
             return False
         return True
 

@@ -19,6 +19,9 @@ class NcclGroup(Group):
         # torch's own answer to a lost peer is to kill the process.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+        # After a timeout it would also sleep for a minute, to let a debug dump finish.
+        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+        os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")
         os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLS does not survive an abort
         # NCCL's own set-up cannot be interrupted, so it begins only when all ranks are there.
         store.set(f"arrived/{self.rank}", "")

@@ -45,8 +45,7 @@ class Gradients:
         self.spoilt = False
 
     def begin(self, group: Group) -> None:
-        layout = [(each.requires_grad, each.dtype) for each in self._parameters]
-        if layout != self._layout:  # layers may be frozen or thawed between steps
+        if (layout := self._survey()) != self._layout:  # layers may be frozen or thawed
             self._layout = layout
             self._build()
         for parameter in self._parameters:
@@ -68,15 +67,16 @@ class Gradients:
 
     def send_rest(self) -> list[bool]:
         """Start the remaining sums. Returns, for each parameter, whether this rank used it."""
+        self.spoilt |= self._survey() != self._layout  # a layer thawed just now has no bucket
         while self._next < len(self._buckets):
             self._send_next()
         return [used for bucket in self._buckets for used in bucket.used]
 
     def norm(self) -> float:
-        norms = [
-            torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32))
-            for flat in (bucket.flat for bucket in self._buckets)
-        ]
+        norms: list[Tensor] = []
+        for bucket in self._buckets:  # tensor by tensor: one long sum in fp32 loses digits
+            dtype = torch.promote_types(bucket.flat.dtype, torch.float32)
+            norms += torch._foreach_norm(bucket.views, 2, dtype)
         return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
 
     def publish(self, used: Sequence[bool], factor: float) -> None:
@@ -87,6 +87,9 @@ class Gradients:
                 bucket.flat.mul_(factor)
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 parameter.grad = view if next(flags) else None
+
+    def _survey(self) -> list[tuple[bool, torch.dtype]]:
+        return [(each.requires_grad, each.dtype) for each in self._parameters]
 
     def _build(self) -> None:
         for hook in self._hooks:

@@ -37,7 +37,7 @@ class Member:
         self._agreed: Tally | None = None  # by the last commit, and not yet acted on
         self._census = census.Census([])
         self._rank: int | None = None  # in the last group that was whole
-        self._saved_for_sigterm = self._script_ended = False
+        self._saved_for_sigterm = self._script_ended = self._exiting = False
         if self.seating.elastic:
             worker.after_script(self._linger)
         self._regroup()
@@ -160,8 +160,7 @@ class Member:
         if seating.released:
             self._exit(0)
         if seating.halted:
-            if self._rank == 0 and self._replica.lineage is not None and self._replica.state.step:
-                self._save(0, 1, secrets.randbits(_NONCE_BITS))
+            self._save_alone()
             self._exit()
         if seating.has_new_plan and not seating.offer():
             self._rank = None
@@ -208,17 +207,30 @@ class Member:
             if (group := self.seating.group) and group.broken:  # before there was a save to tell
                 self._abandon_save()
 
+    def _save_alone(self) -> None:
+        """The job stops while its group is broken: the first survivor to get here saves it."""
+        checkpoints, replica = self._checkpoints, self._replica
+        if not checkpoints or self._rank is None or replica.lineage is None:
+            return
+        claim = self._census.entries[0].nonce
+        if replica.state.step and checkpoints.mark(claim):
+            self._rank = 0
+            self._save(0, 1, secrets.randbits(_NONCE_BITS))
+            checkpoints.wait()
+            checkpoints.unmark(claim)
+
     def _is_saving(self) -> bool:
         return bool(self._checkpoints and self._checkpoints.busy)
 
     def _abandon_save(self) -> None:
-        if self._checkpoints:
+        if self._checkpoints and not self._exiting:  # or quicker peers' exits would end the last
             self._checkpoints.abandon()
 
     def _saves(self) -> Saves | None:
         return self._checkpoints.saves() if self._checkpoints and self._rank == 0 else None
 
     def _exit(self, code: int = 128 + signal.SIGTERM) -> NoReturn:
+        self._exiting = True
         self.session.watch.enter(Phase.SAVE)
         if self._checkpoints:
             self._checkpoints.wait()

@@ -77,6 +77,7 @@ class Step:
         )
         for batch in batches:
             group.check()
+            self._require_weighed()
             self._taken, self._unweighed = self._taken + 1, batch.size
             yield batch.data
 
@@ -109,6 +110,7 @@ class Step:
         self._require_open("commit")
         if self._taken < len(self._sizes):
             raise RuntimeError("commit() came before the last micro-batch; samples would be lost")
+        self._require_weighed()
         shop, self._voted = self._shop, True
         tally = shop.member.vote(self._weight, self._loss, redo=False)
         if tally.sums.redo:
@@ -152,6 +154,12 @@ class Step:
     def _require_open(self, method: str) -> None:
         if not self._open or self._voted:
             raise RuntimeError(f"step.{method}() belongs inside `with step:`, before the commit")
+
+    def _require_weighed(self) -> None:
+        if self._unweighed is not None:
+            raise RuntimeError(
+                "a micro-batch had no step.backward(); to leave one out, pass weight=0"
+            )
 
     def _redo_once(self) -> None:
         """A flipped bit does not come back. A model that has diverged does."""
