@@ -38,6 +38,12 @@ class Controller:
             task.add_done_callback(self._tasks.discard)
         self._alarms[job].set()
 
+    def observe(self, job: str) -> Snapshot | None:
+        """The edge's snapshot, with the agents. None once the job is gone."""
+        if not (snapshot := self._edge.observe(job)):
+            return None
+        return dataclasses.replace(snapshot, agents=self.endpoint.agents(job, snapshot.pods))
+
     def misses_an_agent(self) -> bool:
         """Whether some pod has a node, and an agent that is overdue or has yet to start."""
         return bool(self._missing_agents)
@@ -50,7 +56,7 @@ class Controller:
 
     async def _drive(self, job: str) -> None:
         alarm = self._alarms[job]
-        while snapshot := self._edge.observe(job):
+        while snapshot := self.observe(job):
             alarm.clear()
             name = f"{snapshot.job.metadata.namespace}/{snapshot.job.metadata.name}"
             try:
@@ -69,8 +75,6 @@ class Controller:
 
     async def _pass(self, snapshot: Snapshot) -> None:
         job, began = snapshot.job, time.process_time()
-        agents = self.endpoint.agents(job.metadata.uid, snapshot.pods)
-        snapshot = dataclasses.replace(snapshot, agents=agents)
         self._note_missing_agents(snapshot)
         outcome = decide(snapshot, time.time())
         cost = time.process_time() - began

@@ -17,6 +17,7 @@ from trimtab_operator.kube.cluster import Cluster
 from trimtab_operator.kube.fleet import Fleet
 from trimtab_operator.kube.leases import Leases
 from trimtab_operator.kube.manifests import Injection
+from trimtab_operator.kube.power import PowerBoost
 from trimtab_operator.kube.settings import Settings
 from trimtab_operator.kube.state import ClusterState
 
@@ -61,7 +62,9 @@ async def serve(settings: Settings) -> None:
         standalone=True,
         liveness_endpoint=_PROBES,
     )
-    loops = (keep_relisting(), fleet.run(), leases.run(controller.misses_an_agent))
+    loops = [keep_relisting(), fleet.run(), leases.run(controller.misses_an_agent)]
+    if settings.power_boost:
+        loops.append(PowerBoost(api, state, controller.observe).run())
     await kopf.run_tasks([*watches, *map(asyncio.create_task, loops)], ignored=own_task)
 
 

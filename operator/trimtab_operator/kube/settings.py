@@ -19,5 +19,6 @@ class Settings(Model):
     port: int = 8443
     tls_secret: str
     network_policy: bool = True
+    power_boost: bool = False
     prometheus: PrometheusSettings
     cordon: CordonSettings

@@ -1,0 +1,47 @@
+"""What the operator asks of a node's power daemon, in an annotation on the Node."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import AwareDatetime, Field
+
+from trimtab_operator.api.base import API_VERSION, GROUP, KIND, Model
+
+ANNOTATION = f"{GROUP}/power-boost"
+
+
+class Reason(StrEnum):
+    """Of the Events."""
+
+    BOOSTED = "PowerBoosted"
+    RESTORED = "PowerRestored"
+    NO_HEADROOM = "NoPowerHeadroom"
+    FAILED = "PowerBoostFailed"
+
+
+class JobReference(Model, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+
+    def as_object(self) -> dict[str, Any]:
+        return {"apiVersion": API_VERSION, "kind": KIND, "metadata": self.to_wire()}
+
+
+class Request(Model):
+    """One job's. Those of its GPUs on the node that neither list names are idle, and give watts."""
+
+    job: JobReference
+    pods: list[str]
+    """By UID."""
+    container: str
+    boost: list[str] = Field(min_length=1)
+    """GPUs, by the UUID that their workers report, and so only the tenant's word."""
+    keep: list[str]
+
+
+class Requests(Model):
+    version: Literal[1]
+    expires: AwareDatetime
+    """The operator keeps moving it, so that no boost outlasts the operator for long."""
+    jobs: list[Request]
