@@ -18,6 +18,12 @@ EVERY_OPTION = {
         "clientCertSecret": {"name": "prometheus"},
     },
     "cordon": {"mode": "Recommend", "nodeSelector": {"pool": "gpu"}, "budget": 3},
+    "powerBoost": {
+        "enabled": True,
+        "nodeSelector": {"pool": "gpu"},
+        "runtimeClassName": "nvidia",
+        "image": "example.test/trimtab:rocm",
+    },
     "networkPolicy": {"enabled": False},
     "nodeSelector": {"kubernetes.io/os": "linux"},
     "tolerations": [{"key": "dedicated", "operator": "Exists"}],
@@ -63,11 +69,11 @@ def rights(cluster, user, namespace):
     return found
 
 
-def operator_rights(release, namespace):
+def operator_rights(release, namespace, suffix=""):
     """Those beyond what any service account has."""
     cluster, account = release.namespace.cluster, f"system:serviceaccount:{release.namespace.name}"
     anyones = rights(cluster, f"{account}:default", namespace)
-    granted = rights(cluster, f"{account}:{release.name}", namespace)
+    granted = rights(cluster, f"{account}:{release.name}{suffix}", namespace)
     return {key: verbs for key, verbs in granted.items() if verbs != anyones.get(key)}
 
 
@@ -86,6 +92,7 @@ def test_lint(cluster):
         ("cordon.mode=auto", "mode"),
         ("cordon.budget=110%", "budget"),
         ("cordon.budget=-1", "budget"),
+        ("powerBoost.enable=true", "enable"),
     ],
 )
 def test_schema_refuses_a_wrong_value_by_name(cluster, setting, named):
@@ -98,6 +105,7 @@ def test_schema_refuses_a_wrong_value_by_name(cluster, setting, named):
 def test_default_configuration(cluster):
     objects = render(cluster, {})
     assert "NetworkPolicy" in objects
+    assert "DaemonSet" not in objects
     assert config_of(objects) == {
         "image": "trimtab:0.1.0",
         "imagePullPolicy": "IfNotPresent",
@@ -106,6 +114,7 @@ def test_default_configuration(cluster):
         "port": 8443,
         "tlsSecret": "ml-trimtab-tls",
         "networkPolicy": True,
+        "powerBoost": False,
         "prometheus": {
             "url": "",
             "intervalSeconds": 15,
@@ -128,6 +137,18 @@ def test_values_reach_the_configuration(cluster):
     assert config["prometheus"]["exporters"] == {"job": r"dcgm\.exporter"}, "replaced, not merged"
     assert config["networkPolicy"] is False
     assert "NetworkPolicy" not in objects
+
+
+def test_values_reach_the_power_daemon(cluster):
+    objects, chosen = render(cluster, EVERY_OPTION), EVERY_OPTION["powerBoost"]
+    assert config_of(objects)["powerBoost"] is True
+    template = objects["DaemonSet"]["spec"]["template"]
+    pod = template["spec"]
+    assert pod["containers"][0]["image"] == chosen["image"]
+    assert (pod["nodeSelector"], pod["runtimeClassName"]) == (chosen["nodeSelector"], "nvidia")
+    assert pod["imagePullSecrets"] == EVERY_OPTION["imagePullSecrets"]
+    operators = objects["Service"]["spec"]["selector"]
+    assert not operators.items() <= template["metadata"]["labels"].items()
 
 
 def test_new_configuration_restarts_the_operator(cluster):
@@ -193,6 +214,13 @@ def test_features_that_are_off_grant_nothing(release, mode):
     granted = operator_rights(release, "default")
     assert granted["nodes"] == {"list", "watch"}
     assert "networking.k8s.io/networkpolicies" not in granted
+
+
+def test_power_boost_grants_these_rights_and_no_others(release):
+    release.install("--set=cordon.mode=Disabled,powerBoost.enabled=true")
+    assert operator_rights(release, "default")["nodes"] == {"list", "watch", "patch"}
+    daemons = operator_rights(release, release.namespace.name, "-power")
+    assert daemons == {"nodes": {"get"}, "events": {"create"}}
 
 
 def test_built_in_roles_cover_jobs_but_not_their_status(cluster, namespace, release):

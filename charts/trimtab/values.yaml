@@ -38,12 +38,23 @@ prometheus:
 
 cordon:
   # Auto cordons faulty nodes, Recommend only records that it would, and Disabled does neither.
-  # Only Auto gives the operator the right to change nodes.
+  # Only Auto, or powerBoost, gives the operator the right to change nodes.
   mode: Auto
   # The labels of the nodes that Trimtab may cordon. Empty means every node.
   nodeSelector: {}
   # The most nodes that Trimtab may hold cordoned: a count, or a percentage of those selected.
   budget: 10%
+
+powerBoost:
+  # Give a narrow tensor-parallel replica the power of its job's idle GPUs. This runs a privileged
+  # DaemonSet, which the release's namespace must admit, and lets the operator annotate nodes.
+  enabled: false
+  # The labels of the nodes on which it runs. Empty means every node.
+  nodeSelector: {}
+  # Where NVIDIA's container runtime is not the default one, its RuntimeClass.
+  runtimeClassName: ""
+  # Empty means the operator's image, which has no ROCm. AMD's GPUs need one that has.
+  image: ""
 
 networkPolicy:
   # Close all of the operator's ports but the agents', and guard each job's pods with a policy.

@@ -7,6 +7,7 @@ host: {{ include "trimtab.fullname" . }}.{{ .Release.Namespace }}.svc
 port: {{ include "trimtab.agentPort" . }}
 tlsSecret: {{ include "trimtab.tlsSecret" . }}
 networkPolicy: {{ .Values.networkPolicy.enabled }}
+powerBoost: {{ .Values.powerBoost.enabled }}
 {{- with .Values.prometheus }}
 prometheus:
   url: {{ .url | quote }}

@@ -31,6 +31,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version | replace "+" "_" }}
 {{- end -}}
 
+{{/* Under another name, so that nothing that selects the operator's pod selects these. */}}
+{{- define "trimtab.powerLabels" -}}
+app.kubernetes.io/name: trimtab-power
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
 {{/* The metadata of an object in the release's namespace. */}}
 {{- define "trimtab.metadata" -}}
 name: {{ include "trimtab.fullname" . }}

@@ -24,7 +24,7 @@ rules:
   verbs: [list, watch, create, delete]
 - apiGroups: [""]
   resources: [nodes]
-  verbs: [list, watch{{ if eq .Values.cordon.mode "Auto" }}, patch{{ end }}]
+  verbs: [list, watch{{ if or (eq .Values.cordon.mode "Auto") .Values.powerBoost.enabled }}, patch{{ end }}]
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
