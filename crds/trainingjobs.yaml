@@ -3732,7 +3732,7 @@ spec:
                       A replica may span pods whose nodes share its value. Unset, a replica stays inside
                       one pod.
                     maxLength: 317
-                    minLength: 1
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                     type: string
                   minSize:
                     description: The fewest workers on which a replica trains on; by default, size.
@@ -3747,6 +3747,10 @@ spec:
                 required:
                 - size
                 type: object
+                x-kubernetes-validations:
+                - message: minSize must not exceed size; lower it, or leave it out for replicas that never
+                    narrow
+                  rule: '!has(self.minSize) || self.minSize <= self.size'
               ttlSecondsAfterFinished:
                 description: Delete the job and its pods this long after it succeeded or failed.
                 maximum: 2147483647
@@ -3786,8 +3790,20 @@ spec:
               message: can change only while the job is suspended; set spec.suspend
               rule: 'self.suspend || oldSelf.suspend || (has(self.checkpoint) ? has(oldSelf.checkpoint)
                 && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint))'
+            - fieldPath: .tensorParallel
+              message: can change only while the job is suspended; set spec.suspend
+              rule: 'self.suspend || oldSelf.suspend || (has(self.tensorParallel) ? has(oldSelf.tensorParallel)
+                && self.tensorParallel == oldSelf.tensorParallel : !has(oldSelf.tensorParallel))'
             - message: minNodes must not exceed nodes
               rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
+            - message: tensorParallel.size must divide processesPerNode; change either, or set tensorParallel.domainLabel
+                to let a replica span pods
+              rule: '!has(self.tensorParallel) || !has(self.processesPerNode) || has(self.tensorParallel.domainLabel)
+                || self.processesPerNode % self.tensorParallel.size == 0'
+            - message: tensorParallel.size must divide nodes times processesPerNode; change one of the
+                three
+              rule: '!has(self.tensorParallel) || !has(self.processesPerNode) || !has(self.tensorParallel.domainLabel)
+                || (self.nodes * self.processesPerNode) % self.tensorParallel.size == 0'
           status:
             description: The job as the operator last saw it.
             properties:
@@ -3810,6 +3826,30 @@ spec:
                   required:
                   - name
                   - until
+                  type: object
+                type: array
+              benchedGpus:
+                description: GPUs that a tensor-parallel job does without.
+                items:
+                  description: A GPU that a tensor-parallel job does without, until it is repaired.
+                  properties:
+                    localRank:
+                      description: The worker that has it.
+                      type: integer
+                    message:
+                      description: The evidence.
+                      type: string
+                    pod:
+                      description: The pod that has it.
+                      type: string
+                    reason:
+                      description: GpuFaulty or WorkerKeepsCrashing.
+                      type: string
+                  required:
+                  - pod
+                  - localRank
+                  - reason
+                  - message
                   type: object
                 type: array
               checkpoint:
@@ -3874,7 +3914,8 @@ spec:
                       - Unknown
                       type: string
                     type:
-                      description: PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed or TelemetryAvailable.
+                      description: PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed, TensorParallel
+                        or TelemetryAvailable.
                       type: string
                   required:
                   - type

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.policy.world import World
-from trimtab.protocol import Cause, Failure, Level, Report, Stage, State, WorkerReport
+from trimtab.protocol import Cause, Failure, Level, Pace, Report, Stage, State, WorkerReport
 
 
 class ElasticWorld(World):
@@ -71,10 +71,8 @@ class ElasticWorld(World):
         for index, (seat, each) in enumerate(zip(self.seats, seated, strict=True)):
             if each.group != plan.number:
                 stage = Stage.DONE if each.stage is Stage.DONE else Stage.MEMBER
-                fresh = WorkerReport(stage, born=each.born, store_port=5000, tried=plan.number)
-                self.worker(
-                    *seat, **vars(fresh) | {"group": plan.number, "leader": index == leader}
-                )
+                numbers = {"group": plan.number, "tried": plan.number}
+                self.worker(*seat, stage=stage, pace=Pace.FINE, leader=index == leader, **numbers)
 
 
 def training(**options):

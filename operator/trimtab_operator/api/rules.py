@@ -13,6 +13,11 @@ RESERVED_NAME = "trimtab"
 RESERVED_PATH = "/trimtab"
 
 _POD = "spec.template.spec"
+_FITS_POD = (
+    "tensorParallel.size must divide processesPerNode; change either, or set "
+    "tensorParallel.domainLabel to let a replica span pods"
+)
+_FITS_JOB = "tensorParallel.size must divide nodes times processesPerNode; change one of the three"
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,48 @@ def _mounts_nothing_reserved(containers: list[dict[str, Any]]) -> bool:
     return not any(f"{each['mountPath']}/".startswith(f"{RESERVED_PATH}/") for each in mounts)
 
 
+def misfit(size: int, spans_pods: bool, nodes: int, processes: int) -> str | None:
+    """What keeps a healthy job's workers from forming replicas of this size, and the remedy."""
+    if spans_pods:
+        return _FITS_JOB if nodes * processes % size else None
+    return _FITS_POD if processes % size else None
+
+
+def _misfit(spec: dict[str, Any]) -> str | None:
+    if not (parallel := spec.get("tensorParallel")) or "processesPerNode" not in spec:
+        return None
+    spans_pods = "domainLabel" in parallel
+    return misfit(parallel["size"], spans_pods, spec["nodes"], spec["processesPerNode"])
+
+
+_UNSIZED = "!has(self.tensorParallel) || !has(self.processesPerNode)"
+_SPANS_PODS = "has(self.tensorParallel.domainLabel)"
+
 RULES = [
     Rule(
         "spec",
         "minNodes must not exceed nodes",
         "!has(self.minNodes) || self.minNodes <= self.nodes",
         lambda spec: spec.get("minNodes", 0) <= spec["nodes"],
+    ),
+    Rule(
+        "spec.tensorParallel",
+        "minSize must not exceed size; lower it, or leave it out for replicas that never narrow",
+        "!has(self.minSize) || self.minSize <= self.size",
+        lambda parallel: parallel.get("minSize", 0) <= parallel["size"],
+    ),
+    Rule(
+        "spec",
+        _FITS_POD,
+        f"{_UNSIZED} || {_SPANS_PODS} || self.processesPerNode % self.tensorParallel.size == 0",
+        lambda spec: _misfit(spec) != _FITS_POD,
+    ),
+    Rule(
+        "spec",
+        _FITS_JOB,
+        f"{_UNSIZED} || !{_SPANS_PODS} || "
+        "(self.nodes * self.processesPerNode) % self.tensorParallel.size == 0",
+        lambda spec: _misfit(spec) != _FITS_JOB,
     ),
     Rule(
         f"{_POD}.containers",
@@ -75,7 +116,7 @@ RULES = [
 ]
 
 IMMUTABLE = ("nodes", "processesPerNode")
-MUTABLE_WHILE_SUSPENDED = ("template", "python", "warmRestart", "checkpoint")
+MUTABLE_WHILE_SUSPENDED = ("template", "python", "warmRestart", "checkpoint", "tensorParallel")
 
 
 def transition_rules() -> list[dict[str, str]]:

@@ -12,6 +12,7 @@ from trimtab_operator.api.base import DURATION, Duration, Mode, Model
 TRAINER = "trainer"
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 DEFAULT_GRACE_SECONDS = 30
+LABEL_KEY = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
 
 
 class Checkpoint(Model):
@@ -54,7 +55,7 @@ class TensorParallel(Model):
     min_size: int | None = Field(default=None, ge=1, le=1024)
     """The fewest workers on which a replica trains on; by default, size."""
 
-    domain_label: str | None = Field(default=None, min_length=1, max_length=317)
+    domain_label: str | None = Field(default=None, max_length=317, pattern=LABEL_KEY)
     """A node label that names a scale-up domain, such as nvidia.com/gpu.clique. A replica may span
     pods whose nodes share its value. Unset, a replica stays inside one pod."""
 
@@ -141,8 +142,10 @@ class Spec(Model):
     def revision(self) -> str:
         """Changes when pods that were made from an earlier spec no longer match this one."""
         path = self.checkpoint.path if self.checkpoint else None
-        inputs = json.dumps([self.template, self.python, self.warm_restart, path], sort_keys=True)
-        return hashlib.sha256(inputs.encode()).hexdigest()[:10]
+        inputs: list[object] = [self.template, self.python, self.warm_restart, path]
+        if self.tensor_parallel:
+            inputs += [self.tensor_parallel.size, self.tensor_parallel.domain_label]
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def find_trainer(containers: list[dict[str, Any]]) -> dict[str, Any]:

@@ -29,7 +29,8 @@ class Condition(Model):
     """One aspect of the job's state, in the form that `kubectl wait` reads."""
 
     type: str
-    """PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed or TelemetryAvailable."""
+    """PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed, TensorParallel or
+    TelemetryAvailable."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -156,6 +157,19 @@ class AvoidedNode(Model):
     """True if a pod would rather wait than run there."""
 
 
+class BenchedGpu(Model):
+    """A GPU that a tensor-parallel job does without, until it is repaired."""
+
+    pod: str
+    """The pod that has it."""
+    local_rank: int
+    """The worker that has it."""
+    reason: str
+    """GpuFaulty or WorkerKeepsCrashing."""
+    message: str
+    """The evidence."""
+
+
 class Status(Model):
     """The job as the operator last saw it."""
 
@@ -197,6 +211,8 @@ class Status(Model):
     """How many pod names were given out. No name is given out twice."""
     avoided_nodes: list[AvoidedNode] = Field(default_factory=list)
     """Nodes from which new pods stay away."""
+    benched_gpus: list[BenchedGpu] = Field(default_factory=list)
+    """GPUs that a tensor-parallel job does without."""
     requeues: int = 0
     """How often in a row the job released its pods because only some were scheduled."""
     not_before: datetime | None = None

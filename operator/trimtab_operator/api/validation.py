@@ -19,6 +19,7 @@ from trimtab_operator.api.schema import (
     job_schema,
     kubernetes_type,
 )
+from trimtab_operator.api.spec import LABEL_KEY
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _NAME = {"pattern": rf"{_LABEL}(\.{_LABEL})*", "maxLength": 253}
@@ -30,6 +31,7 @@ _PATTERNS = {
     _NAME["pattern"]: "lower-case letters, digits, - and ., with a letter or digit at each end",
     _NAMESPACE["pattern"]: "lower-case letters, digits and -, with a letter or digit at each end",
     _LABEL_VALUE["pattern"]: "letters, digits, -, _ and ., with a letter or digit at each end",
+    LABEL_KEY: "the key of a label, such as nvidia.com/gpu.clique",
     QUANTITY["pattern"]: _A_QUANTITY,
     TypeAdapter(Duration).json_schema()["pattern"]: "a duration such as 90s, 30m or 1h30m",
 }

@@ -64,6 +64,11 @@ class Fleet:
         memory = self._memories.get(node, Memory())
         return quarantine.fault_of(self._view(raw), memory, self._cordon)
 
+    def gpu_faults(self, node: str) -> dict[str, str] | None:
+        """That evidence by UUID, if the fault and the cordon are about single GPUs."""
+        raw, memory = self._nodes.named(node), self._memories.get(node, Memory())
+        return quarantine.gpu_faults(self._view(raw), memory, self._cordon) if raw else None
+
     async def run(self) -> None:
         while True:
             try:
@@ -151,7 +156,8 @@ class Fleet:
 
     def _announce(self, names: Iterable[str]) -> None:
         """Wake the jobs if they would now see something else."""
-        visible = (self.telemetry, {name: fault for name in names if (fault := self.fault(name))})
+        faults = {n: (fault, self.gpu_faults(n)) for n in names if (fault := self.fault(n))}
+        visible = (self.telemetry, faults)
         if visible != self._announced:
             self._on_change()
             self._announced = visible

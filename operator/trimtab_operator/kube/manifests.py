@@ -46,6 +46,7 @@ def pod(job: TrainingJob, action: CreatePod, injection: Injection) -> Object:
     _inject_agent(job, spec, trainer, injection)
     _enlarge_shared_memory(spec, trainer)
     _steer_away(spec, action)
+    _keep_to_domains(job, spec)
     metadata = _owned_by(job, action.name)
     metadata["labels"] = given.get("labels", {}) | metadata["labels"]
     metadata["annotations"] = (
@@ -169,12 +170,32 @@ def _steer_away(spec: Object, action: CreatePod) -> None:
         return
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     if action.shun:
-        required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-        for term in required.setdefault("nodeSelectorTerms", [{}]):  # any one term admits a node
-            term.setdefault("matchFields", []).extend(_not_on(action.shun))
+        _require(affinity, "matchFields", _not_on(action.shun))
     if action.dislike:
-        preferred = affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
-        preferred.append({"weight": 100, "preference": {"matchFields": _not_on(action.dislike)}})
+        _prefer(affinity, preference={"matchFields": _not_on(action.dislike)})
+
+
+def _keep_to_domains(job: TrainingJob, spec: Object) -> None:
+    """Sharing a domain is only preferred, since a job may be larger than any one."""
+    if not (job.spec.tensor_parallel and (label := job.spec.tensor_parallel.domain_label)):
+        return
+    affinity = spec.setdefault("affinity", {})
+    labelled = {"key": label, "operator": "Exists"}
+    _require(affinity.setdefault("nodeAffinity", {}), "matchExpressions", [labelled])
+    own_pods = {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}}
+    together = {"labelSelector": own_pods, "topologyKey": label}
+    _prefer(affinity.setdefault("podAffinity", {}), podAffinityTerm=together)
+
+
+def _require(node_affinity: Object, kind: str, requirements: list[Object]) -> None:
+    required = node_affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    for term in required.setdefault("nodeSelectorTerms", [{}]):  # any one term admits a node
+        term.setdefault(kind, []).extend(requirements)
+
+
+def _prefer(affinity: Object, **term: Object) -> None:
+    preferred = affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
+    preferred.append({"weight": 100, **term})
 
 
 def _not_on(nodes: tuple[str, ...]) -> list[Object]:

@@ -18,9 +18,9 @@ from trimtab_operator.control import launch
 from trimtab_operator.control.edge import EdgeError
 from trimtab_operator.control.endpoint import Identity
 from trimtab_operator.control.loop import Controller
-from trimtab_operator.local.pod import LOOPBACK, LocalPod
+from trimtab_operator.local.pod import LOOPBACK, NODE, LocalPod
 from trimtab_operator.policy.actions import Action, CreatePod, DeletePod
-from trimtab_operator.policy.snapshot import Snapshot
+from trimtab_operator.policy.snapshot import NodeView, Snapshot
 
 
 class LocalError(Exception):
@@ -80,7 +80,10 @@ class Machine:
         for name, pod in list(self._pods.items()):
             if pod.view.exited and pod.view.delete_by is not None:
                 del self._pods[name]
-        return Snapshot(self._job, {name: pod.view for name, pod in self._pods.items()})
+        parallel = self._job.spec.tensor_parallel
+        labels = {parallel.domain_label: NODE} if parallel and parallel.domain_label else {}
+        pods = {name: pod.view for name, pod in self._pods.items()}
+        return Snapshot(self._job, pods, nodes={NODE: NodeView(labels=labels)})
 
     async def record(self, job: TrainingJob, status: Status) -> None:
         self._job = self._job.model_copy(update={"status": status})

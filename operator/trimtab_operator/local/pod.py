@@ -22,6 +22,7 @@ from trimtab_operator.control import launch
 from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
 
 LOOPBACK = "127.0.0.1"
+NODE = "localhost"
 _KILL_SECONDS = 10.0
 _DELETED = Ending(Problem("PodDeleted", "was deleted"), Blame.INFRASTRUCTURE)
 
@@ -38,7 +39,7 @@ class LocalPod:
         self._process: asyncio.subprocess.Process | None = None
         self._last_lines: deque[str] = deque(maxlen=40)
         now = time.time()
-        self.view = PodView(name, now, spec.revision, "localhost", now, LOOPBACK)
+        self.view = PodView(name, now, spec.revision, NODE, now, LOOPBACK)
 
     async def start(self, agent_config: str, log: Path) -> None:
         command, variables = _command_and_environment(self._spec)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from trimtab.protocol import Cause, Failure, Pace, Stage, WorkerReport
 from trimtab_operator.api.base import Mode
-from trimtab_operator.policy import group, losses
+from trimtab_operator.policy import bench, group, losses
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.group import Seat
 from trimtab_operator.policy.liveness import Liveness
@@ -19,11 +19,11 @@ class Casualties:
 
     pods: list[Loss] = field(default_factory=list)
     seats: set[Seat] = field(default_factory=set)
-    departure: Problem | None = None  # a worker went with its pod, which was expected
+    excuse: Problem | None = None  # a cause that costs neither a pod nor a retry
     charge: Charge | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.pods or self.departure or self.charge)
+        return bool(self.pods or self.excuse or self.charge)
 
 
 def find(draft: Draft, liveness: Liveness, lost: list[Loss]) -> Casualties:
@@ -35,14 +35,17 @@ def find(draft: Draft, liveness: Liveness, lost: list[Loss]) -> Casualties:
 
 
 def _find_dead(draft: Draft, found: Casualties, lost: dict[str, Loss]) -> None:
-    failures = []
+    failures, benched = [], bench.seats(draft)
     for (pod, local), worker in group.workers(draft):
+        if why := benched.get((pod, local)):
+            found.excuse = why
+            continue
         if worker.stage is not Stage.DOWN and worker.born < draft.status.plan.number:
             continue
         found.seats.add((pod, local))
         report = draft.latest_report(pod)
         if pod in lost:
-            found.departure = lost[pod].problem
+            found.excuse = lost[pod].problem
         else:
             failure = (report and report.failure) or Failure(Cause.SIGNAL, "a worker is gone")
             failures.append((failure.precedence, Charge.of(pod, failure)))
@@ -69,7 +72,7 @@ def _find_hung(draft: Draft, found: Casualties) -> None:
             _blame_late(draft, found, late)
     elif behind and all(map(group.is_waiting, behind)):
         # The old group cannot finish its step, and no worker of the new one is late.
-        found.departure = Problem("HandOverFailed", "a worker was lost as it was leaving")
+        found.excuse = Problem("HandOverFailed", "a worker was lost as it was leaving")
     elif {each.pace for each in busy} == {Pace.STUCK}:
         found.charge = Charge(Problem("ConnectionLost", "all workers are waiting for each other"))
 

@@ -4,7 +4,16 @@ Whatever must be remembered is in the status that this returns, and whatever it 
 again until a snapshot shows it done. So a pass can be lost or repeated at any point.
 """
 
-from trimtab_operator.policy import lifecycle, progress, recovery, regrouping, roster, starting
+from trimtab_operator.policy import (
+    bench,
+    lifecycle,
+    progress,
+    recovery,
+    regrouping,
+    roster,
+    starting,
+    tensor_parallel,
+)
 from trimtab_operator.policy.actions import DeleteJob, Outcome
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Snapshot
@@ -19,6 +28,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
         progress.note_level(draft)
         step = draft.step  # as the Plan that this pass may end has it
         _advance(draft)
+        tensor_parallel.set_condition(draft)
         progress.store_step(draft, step)
         if telemetry := snapshot.telemetry:
             draft.set_condition("TelemetryAvailable", telemetry.reason == "Available", telemetry)
@@ -33,9 +43,9 @@ def _advance(draft: Draft) -> None:
     if lifecycle.succeed(draft) or lifecycle.suspend(draft):
         return
     lifecycle.begin(draft)
-    if lifecycle.pass_deadline(draft) or lifecycle.requeued(draft):
+    if lifecycle.pass_deadline(draft) or lifecycle.requeued(draft) or tensor_parallel.refuse(draft):
         return
-    for step in (_watch_training, recovery.watch_standby, _staff):
+    for step in (bench.review, _watch_training, recovery.watch_standby, _staff):
         if not draft.status.phase.finished:
             step(draft)
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from trimtab.protocol import Report
+from trimtab.protocol import UUID_PREFIX, Report, Stage
 from trimtab_operator.api.base import Mode, moment
 from trimtab_operator.api.status import (
     MAX_DECISIONS,
@@ -71,8 +71,15 @@ class Draft:
     def departs(self, pod: str) -> bool:
         """Whether it is being deleted, or someone wants its node emptied."""
         view = self.snapshot.pods.get(pod)
-        cordoned = self.node(pod).cordoned and self.spec.remediation.mode is Mode.AUTO
-        return cordoned or bool(view and view.ending)
+        cordoned = self.node(pod).cordoned and not self.outlasts_fault(pod)
+        return (cordoned and self.spec.remediation.mode is Mode.AUTO) or bool(view and view.ending)
+
+    def outlasts_fault(self, pod: str) -> bool:
+        """Whether its node's fault is one of single GPUs, which the pod can train without."""
+        if not self.spec.tensor_parallel or self.node(pod).gpu_faults is None:
+            return False
+        workers = report.workers if (report := self.latest_report(pod)) else ()
+        return all(w.gpu.startswith(UUID_PREFIX) for w in workers if w.stage is not Stage.DOWN)
 
     def describe(self, pod: str) -> str:
         return f"pod {pod} on {node}" if (node := self.node_name(pod)) else f"pod {pod}"

@@ -26,6 +26,7 @@ def suspend(draft: Draft) -> bool:
             draft.new_plan(graceful=True)
         status.phase, status.pods, status.retries = Phase.SUSPENDED, [], 0
         status.start_time = status.not_before = None
+        status.benched_gpus = []
         status.level, status.interruptions = Level.SCRIPT, 0  # it may resume with another script
         draft.record("Suspend", _SUSPENDED)
     for kind in ("Running", "PodsReady"):

@@ -1,27 +1,37 @@
 """Who should train in an Elastic job, given who can."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trimtab.protocol import Stage, WorkerReport
+from trimtab_operator.policy import group
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.group import Seat
 from trimtab_operator.policy.liveness import Liveness
+
+Able = dict[str, dict[int, WorkerReport]]  # by pod and local rank
 
 
 @dataclass(frozen=True)
 class Lineup:
     seats: list[Seat]  # in the order of their ranks
-    paused: bool
+    paused: bool = False
+    widths: list[int] = field(default_factory=list)
+    donors: frozenset[Seat] = frozenset()
 
     @property
     def pods(self) -> list[str]:
         return list(dict.fromkeys(pod for pod, _ in self.seats))
 
 
-def choose(draft: Draft, liveness: Liveness, lost: Collection[str], out: set[Seat]) -> Lineup:
+def current(draft: Draft) -> Lineup:
+    record = draft.status.plan.group
+    assert record
+    return Lineup(group.seats(draft), record.paused, record.widths, group.donors(draft))
+
+
+def choose(draft: Draft, able: Able) -> Lineup:
     """Members keep their order, so the leader and the store move only when they must."""
-    able = _able_workers(draft, liveness, lost, out)
     members, spec = set(draft.members), draft.spec
     staying = [pod for pod in able if not draft.departs(pod)]
     cordoned = [pod for pod in able if draft.departs(pod) and not draft.snapshot.pods[pod].ending]
@@ -39,18 +49,24 @@ def choose(draft: Draft, liveness: Liveness, lost: Collection[str], out: set[Sea
     return Lineup(seats, paused=len(chosen) < spec.fewest_nodes)
 
 
-def _able_workers(
-    draft: Draft, liveness: Liveness, lost: Collection[str], out: set[Seat]
-) -> dict[str, dict[int, WorkerReport]]:
+def able_workers(draft: Draft, liveness: Liveness, lost: Collection[str], out: set[Seat]) -> Able:
     members, able = set(draft.members), {}
     for pod in draft.status.pods:
         report, view = draft.latest_report(pod), draft.snapshot.pods.get(pod)
-        if pod in lost or not view:
+        if pod in lost or not (view and report):
             continue
-        known = dict(enumerate(report.workers if report else ()))
-        ready = {local: each for local, each in known.items() if each.stage is not Stage.DOWN}
-        whole = liveness.heard(pod) and len(ready) == len(known)
-        ready = {local: each for local, each in ready.items() if (pod, local) not in out}
-        if ready and (pod in members or whole):
+        ready = {
+            local: worker
+            for local, worker in enumerate(report.workers)
+            if worker.stage is not Stage.DOWN and (pod, local) not in out
+        }
+        if ready and (pod in members or (liveness.heard(pod) and _may_join(draft, report.workers))):
             able[pod] = ready
     return able
+
+
+def _may_join(draft: Draft, workers: Collection[WorkerReport]) -> bool:
+    """A pod joins whole. With tensor parallelism, only a pod that is just starting has to."""
+    down = [worker for worker in workers if worker.stage is Stage.DOWN]
+    tried = any(worker.group for worker in workers) or all(worker.crashes for worker in down)
+    return not down or (tried and bool(draft.spec.tensor_parallel))

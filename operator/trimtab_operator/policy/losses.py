@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from trimtab.protocol import Level, Report, State
 from trimtab_operator.api.base import Mode
-from trimtab_operator.policy import retries
+from trimtab_operator.policy import bench, retries
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.retries import Charge
@@ -18,7 +18,6 @@ _AVOID_SECONDS = {
     Blame.NODE: 120.0,  # by then Kubernetes has tainted a dead node itself
     Blame.HARDWARE: 3600.0,
 }
-_MAX_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,10 @@ class Loss:
 
 def find(draft: Draft, liveness: Liveness, pods: Iterable[str]) -> list[Loss]:
     processes = _processes(draft)
-    found = (_check(draft, liveness, pod) or _misfit(draft, pod, processes) for pod in pods)
+    found = (
+        _check(draft, liveness, pod) or _misfit(draft, pod, processes) or _spent(draft, pod)
+        for pod in pods
+    )
     return list(filter(None, found))
 
 
@@ -54,6 +56,18 @@ def _misfit(draft: Draft, pod: str, processes: int) -> Loss | None:
     return Loss(pod, charge.describe(draft), Blame.UNKNOWN, charge=charge)
 
 
+def _spent(draft: Draft, pod: str) -> Loss | None:
+    """A pod with a bad GPU is kept only for as long as the job has a use for its other ones."""
+    if not (draft.outlasts_fault(pod) and bench.applies(draft)):
+        return None
+    report, faults = draft.latest_report(pod), draft.node(pod).gpu_faults or {}
+    evidence = [faults.get(worker.gpu) for worker in report.workers] if report else []
+    if not any(evidence) or (pod in draft.members and not all(evidence)):
+        return None
+    message = f"{draft.describe(pod)} has a faulty GPU: {next(filter(None, evidence))}"
+    return Loss(pod, Problem(bench.FAULTY, message), Blame.HARDWARE)
+
+
 def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
     def loss(reason: str, what: str, blame: Blame, graceful: bool = False) -> Loss:
         return Loss(pod, Problem(reason, f"{draft.describe(pod)} {what}"), blame, graceful)
@@ -63,7 +77,7 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
         # A Plan lists only pods that were seen. Any other has yet to be created.
         gone = pod in draft.members
         return loss("PodDeleted", "was deleted", Blame.INFRASTRUCTURE) if gone else None
-    if node.fault and node.cordoned and draft.spec.remediation.mode is Mode.AUTO:
+    if node.cordoned and _must_leave(draft, pod):
         # No SIGTERM: a script would answer it by saving what a faulty GPU holds.
         return loss("NodeFaulty", f"has a faulty node: {node.fault}", Blame.HARDWARE)
     if ending := view.ending:
@@ -76,7 +90,7 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
         return loss("SpecChanged", "was made from an earlier spec", Blame.INFRASTRUCTURE, True)
     if report and report.state is State.STUCK:
         return loss("WorkersStuck", "has processes that survive SIGKILL", Blame.NODE)
-    if draft.regroups and report and report.failure and _cannot_field_workers(report):
+    if draft.regroups and report and report.failure and _cannot_field_workers(draft, pod, report):
         charge = Charge.of(pod, report.failure)
         what = f"cannot keep its workers running: {charge.problem.message}"
         return replace(loss(charge.problem.reason, what, Blame.UNKNOWN), charge=charge)
@@ -86,8 +100,15 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
     return None
 
 
-def _cannot_field_workers(report: Report) -> bool:
-    return report.state is State.FAILED or any(w.crashes >= _MAX_CRASHES for w in report.workers)
+def _must_leave(draft: Draft, pod: str) -> bool:
+    faulty = bool(draft.node(pod).fault) and not draft.outlasts_fault(pod)
+    return faulty and draft.spec.remediation.mode is Mode.AUTO
+
+
+def _cannot_field_workers(draft: Draft, pod: str, report: Report) -> bool:
+    crashing = [worker.crashes >= bench.MAX_CRASHES for worker in report.workers]
+    trains_on = bench.applies(draft) and pod in draft.members and not all(crashing)
+    return report.state is State.FAILED or (any(crashing) and not trains_on)
 
 
 def account(draft: Draft, lost: list[Loss], charge: bool) -> Problem:
@@ -114,6 +135,8 @@ def to_hardware(draft: Draft, pod: str, why: Problem) -> Loss | None:
     """A worker that fails on a faulty node costs its pod, whether or not the node is cordoned."""
     fault = draft.node(pod).fault
     if not fault or draft.spec.remediation.mode is not Mode.AUTO:
+        return None
+    if draft.outlasts_fault(pod) and (draft.regroups or not draft.node(pod).gpu_faults):
         return None
     evidence = Problem("NodeFaulty", f"{why.message}; its node is faulty: {fault}")
     return Loss(pod, evidence, Blame.HARDWARE)

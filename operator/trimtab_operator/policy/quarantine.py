@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, ValidationError
 
 from trimtab_operator.api.base import GROUP, Mode, Model, moment
-from trimtab_operator.policy.signals import Fault, Reading
+from trimtab_operator.policy.signals import Fault, Reading, gpu_of
 
 RECORD_ANNOTATION = f"{GROUP}/record"
 CORDONED_LABEL = f"{GROUP}/cordoned"
@@ -45,6 +45,8 @@ class CordonSettings(Model):
 class Cordon(Model):
     since: datetime
     evidence: str
+    faults: dict[str, str] | None = None
+    """The evidence of each event that is not known to be over, by key. None if it is unknown."""
 
 
 class Record(Model):
@@ -138,6 +140,22 @@ def fault_of(node: Node, memory: Memory, settings: CordonSettings) -> str | None
     return next((f.evidence for f in memory.blamed if f.key not in node.record.handled), None)
 
 
+def gpu_faults(node: Node, memory: Memory, settings: CordonSettings) -> dict[str, str] | None:
+    """The evidence against each GPU that is not repaired, by UUID.
+
+    None if there is neither a fault nor a cordon, or if either is about more than single GPUs.
+    """
+    if node.record is None or not fault_of(node, memory, settings):
+        return None
+    if node.unschedulable:
+        faults = node.record.cordon.faults if node.record.cordon else None
+    else:
+        faults = {f.key: f.evidence for f in memory.blamed if f.key not in node.record.handled}
+    if faults is None or not all(map(gpu_of, faults)):
+        return None
+    return {gpu: evidence for key, evidence in faults.items() if (gpu := gpu_of(key))}
+
+
 def decide(
     nodes: Collection[Node],
     readings: Mapping[str, Reading],
@@ -221,7 +239,7 @@ def _decide_node(
         if obstacle:
             spared += [(fault, obstacle) for fault in blamed]
         else:
-            cordon = Cordon(since=moment(now), evidence=blamed[0].evidence)
+            cordon = Cordon(since=moment(now), evidence=blamed[0].evidence, faults={})
 
     told = {(key, reason) for key, reason in memory.told if not reading.is_over(key)}
     notices = tuple(
@@ -245,6 +263,10 @@ def _rewrite(node: Node, reading: Reading, memory: Memory, new: Cordon | None) -
     cordon = old if node.unschedulable else new
     handled = {key for key in node.record.handled if not reading.is_over(key)}
     handled |= {key for key, reason in memory.told if reason is Reason.SHARED}
+    if cordon and cordon.faults is not None:
+        faults = {key: text for key, text in cordon.faults.items() if not reading.is_over(key)}
+        faults |= {each.key: each.evidence for each in reading.faults if each.key not in handled}
+        cordon = cordon.model_copy(update={"faults": faults})
     if cordon:
         # Whoever lifts this cordon waves through all that showed while it stood.
         handled |= {fault.key for fault in reading.faults}

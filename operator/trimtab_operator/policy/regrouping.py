@@ -7,21 +7,27 @@ a cordoned node, takes effect when the workers' vote shows that all of them hold
 from trimtab.protocol import Level, Stage, State
 from trimtab_operator.api.status import GroupRecord, Phase
 from trimtab_operator.policy import (
+    bench,
     casualties,
     group,
+    layout,
     lineup,
     losses,
     recovery,
     retries,
     roster,
     starting,
+    stranding,
+    wording,
 )
 from trimtab_operator.policy.casualties import Casualties
 from trimtab_operator.policy.draft import Draft
-from trimtab_operator.policy.lineup import Lineup
+from trimtab_operator.policy.group import Seat
+from trimtab_operator.policy.lineup import Able, Lineup
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Blame, Problem
-from trimtab_operator.policy.wording import count
+
+_ACTIONS = "Regroup", "Reshard"
 
 
 def applies(draft: Draft) -> bool:
@@ -47,9 +53,10 @@ def watch(draft: Draft) -> None:
     found = casualties.find(draft, liveness, own)
     unusable = {loss.pod for loss in lost if not (loss.graceful and loss.pod in members)}
     unusable.update(loss.pod for loss in found.pods)
-    wanted = lineup.choose(draft, liveness, unusable, found.seats)
-    if _script_has_ended(draft, wanted):
-        _release(draft, wanted)
+    able = lineup.able_workers(draft, liveness, unusable, found.seats.union(bench.seats(draft)))
+    wanted = (layout.choose if draft.spec.tensor_parallel else lineup.choose)(draft, able)
+    if finishers := _finishers(draft, able):
+        _seat(draft, Lineup(finishers), released=True)
     elif found:
         _recover(draft, found, wanted)
     elif draft.status.retries > draft.spec.remediation.max_retries:  # new pods keep failing
@@ -60,7 +67,7 @@ def watch(draft: Draft) -> None:
         _seat(draft, wanted)
     elif _is_settled(draft, liveness):
         _announce(draft)
-        _adjust(draft, wanted)
+        _adjust(draft, able, wanted)
     if draft.training:
         recovery.watch_for_trouble(draft, liveness)
 
@@ -72,32 +79,40 @@ def _recover(draft: Draft, found: Casualties, wanted: Lineup) -> None:
         why = found.charge.describe(draft)
         retries.charge(draft, found.charge)
     else:
-        assert found.departure
-        why = found.departure
+        assert found.excuse
+        why = found.excuse
     # The last try is a restart, in case it is the surviving processes that are at fault.
     last_try = found.charge and draft.status.retries >= max(draft.spec.remediation.max_retries, 1)
     if last_try or not wanted.seats:
         draft.halt("ReplacePod" if found.pods else "RestartWorkers", why)
     else:
         _seat(draft, wanted, broken=True)
-        draft.interrupt("Regroup", Problem(why.reason, f"{why.message}; {_describe(wanted)}"))
+        draft.interrupt(*_decision(why, wanted))
     roster.replace(draft, {loss.pod for loss in found.pods})
 
 
-def _adjust(draft: Draft, wanted: Lineup) -> None:
-    record = draft.status.plan.group
-    assert record
-    if (wanted.seats, wanted.paused) == (group.seats(draft), record.paused):
+def _adjust(draft: Draft, able: Able, wanted: Lineup) -> None:
+    current = lineup.current(draft)
+    if wanted == current:
+        stranding.replace_stranded(draft, able, wanted)
         return
-    kept = set(wanted.pods)
-    if leaver := next((pod for pod in draft.members if pod not in kept), None):
+    training = [seat for seat in current.seats if seat not in current.donors]
+    if wanted != Lineup(training, current.paused, current.widths):  # else the donors are done
+        draft.record(*_decision(_why_adjust(draft, able, current, wanted), wanted))
+    _seat(draft, wanted)
+
+
+def _why_adjust(draft: Draft, able: Able, current: Lineup, wanted: Lineup) -> Problem:
+    kept = {pod for pod, local in wanted.seats if (pod, local) not in wanted.donors}
+    if leaver := next((p for p in draft.members if p not in kept and draft.departs(p)), None):
         ending = draft.snapshot.pods[leaver].ending
         cause = ending.problem if ending else Problem("NodeCordoned", "has a cordoned node")
-        why = Problem(cause.reason, f"{draft.describe(leaver)} {cause.message}")
-    else:
-        why = Problem("WorkersReady", "more workers are ready")
-    _seat(draft, wanted)
-    draft.record("Regroup", Problem(why.reason, f"{why.message}; {_describe(wanted)}"))
+        return Problem(cause.reason, f"{draft.describe(leaver)} {cause.message}")
+    if current.widths and min(current.widths) < (least := layout.widths(draft, able).least):
+        return Problem("TooNarrow", f"a shard fits in memory only at width {least} or more")
+    if not set(wanted.seats) <= set(current.seats):
+        return Problem("WorkersReady", "more workers are ready")
+    return Problem("LimitsChanged", "the least that may train has changed")
 
 
 def _is_settled(draft: Draft, liveness: Liveness) -> bool:
@@ -108,35 +123,32 @@ def _is_settled(draft: Draft, liveness: Liveness) -> bool:
 
 def _announce(draft: Draft) -> None:
     record, status = draft.status.plan.group, draft.status
-    pods = count(status.plan.size, "pod")
-    if record and record.paused:
+    pods = wording.count(status.plan.size, "pod")
+    last = status.decisions[-1]
+    assert record
+    if record.donors:
+        return
+    if record.paused:
         message = f"holding the state on {pods}; minNodes is {draft.spec.fewest_nodes}"
+        if parallel := draft.spec.tensor_parallel:
+            message += f", and tensorParallel.minSize is {parallel.min_size or parallel.size}"
         status.phase = Phase.RECOVERING
         draft.set_condition("Running", False, Problem("WaitingForCapacity", message))
         starting.explain_wait(draft)
-    elif status.phase is not Phase.RUNNING or status.decisions[-1].action == "Regroup":
-        starting.announce_running(draft, count(len(group.seats(draft)), "worker"))
+    elif status.phase is not Phase.RUNNING or (last.action in _ACTIONS and not last.recommended):
+        starting.announce_running(draft, wording.count(len(group.seats(draft)), "worker"))
         draft.set_condition("PodsReady", True, Problem("Ready", f"training on {pods}"))
 
 
-def _script_has_ended(draft: Draft, wanted: Lineup) -> bool:
-    """On the leader, which saves the result, and on every other worker that is still alive."""
-    kept = set(wanted.seats)
-    alive = [(seat, each) for seat, each in group.workers(draft) if each.group and seat in kept]
-    whole = _whole_pods(draft, wanted)
-    ended = all(worker.stage is Stage.DONE for _, worker in alive)
-    return ended and any(worker.leader and pod in whole for (pod, _), worker in alive)
-
-
-def _whole_pods(draft: Draft, wanted: Lineup) -> set[str]:
-    """The members in which every worker is able to exit with 0."""
-    reports = {pod: draft.latest_report(pod) for pod in set(wanted.pods) & set(draft.members)}
-    return {p for p, r in reports.items() if r and all(w.stage != Stage.DOWN for w in r.workers)}
-
-
-def _release(draft: Draft, wanted: Lineup) -> None:
-    whole = _whole_pods(draft, wanted)
-    _seat(draft, Lineup([seat for seat in wanted.seats if seat[0] in whole], False), released=True)
+def _finishers(draft: Draft, able: Able) -> list[Seat]:
+    """The living workers, once the script has ended on all, and on the leader, which saves."""
+    alive = {
+        (pod, local): worker
+        for (pod, local), worker in group.workers(draft)
+        if worker.group and local in able.get(pod, ())
+    }
+    ended = all(worker.stage is Stage.DONE for worker in alive.values())
+    return list(alive) if ended and any(worker.leader for worker in alive.values()) else []
 
 
 def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = False) -> None:
@@ -146,7 +158,7 @@ def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = F
     assert report, "a lineup has only workers that were reported"
     processes, port = len(report.workers), report.workers[local].store_port
     taken = set(wanted.seats)
-    every = ((pod, rank) for pod in pods for rank in range(processes))
+    every = [(pod, rank) for pod in pods for rank in range(processes)]
     record = GroupRecord(
         attempt=old.group.attempt if old.group else old.number,
         processes=processes,
@@ -154,12 +166,20 @@ def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = F
         abandon=old.number if broken else old.group.abandon if old.group else 0,
         paused=wanted.paused,
         released=released,
+        widths=wanted.widths,
+        donors=[index for index, seat in enumerate(every) if seat in wanted.donors],
     )
     gone = {pod for pod in draft.members if draft.departs(pod)}.union(pods)
     status.pods = pods + [pod for pod in status.pods if pod not in gone]
     draft.new_plan(len(pods), draft.snapshot.pods[host].address or "", port, group=record)
 
 
-def _describe(wanted: Lineup) -> str:
+def _decision(why: Problem, wanted: Lineup) -> tuple[str, Problem]:
     doing = "holding the state on" if wanted.paused else "going on with"
-    return f"{doing} {count(len(wanted.seats), 'worker')}"
+    who = (
+        wording.widths(wanted.widths)
+        if wanted.widths
+        else wording.count(len(wanted.seats), "worker")
+    )
+    action = "Reshard" if wanted.widths else "Regroup"
+    return action, Problem(why.reason, f"{why.message}; {doing} {who}")

@@ -24,7 +24,10 @@ def replace(draft: Draft, pods: Collection[str]) -> None:
 
 def resize(draft: Draft) -> None:
     # A pod that is to hand its state over needs its successor first.
-    departing = sum(map(draft.departs, draft.members)) if draft.regroups else 0
+    paused = (group := draft.status.plan.group) and group.paused
+    crippled = {each.pod for each in draft.status.benched_gpus} if paused else set()
+    members = draft.members if draft.regroups else []
+    departing = sum(draft.departs(pod) or pod in crippled for pod in members)
     pods = draft.status.pods
     wanted = max(draft.spec.nodes + draft.spec.spares + departing, draft.status.plan.size)
     del pods[wanted:]

@@ -5,10 +5,17 @@ A node that does not report has no Reading: it is neither healthy nor guilty.
 
 from dataclasses import dataclass
 
+from trimtab.protocol import UUID_PREFIX
+
 
 def event_key(source: str, value: int) -> str:
     """Names one event, the same from pass to pass: a counter or gauge, and the value it took."""
     return f"{source}={value}"
+
+
+def gpu_of(key: str) -> str | None:
+    """The UUID of the GPU that had this event, if its exporter gives one."""
+    return key.partition("/")[0] if key.startswith(UUID_PREFIX) else None
 
 
 @dataclass(frozen=True)

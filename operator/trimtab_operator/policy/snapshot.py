@@ -67,6 +67,10 @@ class NodeView:
     down: bool = False  # Kubernetes has lost it, or its lease has lapsed
     fault: str | None = None  # a hardware fault that no person has waved through
     cordoned: bool = False
+    # If the fault, and any cordon, is about single GPUs: the evidence against those that are not
+    # yet repaired, by UUID.
+    gpu_faults: Mapping[str, str] | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Attempt:
         """Start these workers again, with the ranks that they had, under the current Plan."""
         now = self.team.plan
         plan = dataclasses.replace(self.start.plan, number=now.number, group=now.group)
-        return Start(plan, self.start.node_rank, local_ranks)
+        return Start(plan, self.start.node_rank, local_ranks, self.team.surplus)
 
     def note(self, message: Spawned | Exited | Exiting | Raised | Activity) -> None:
         if message.plan < self.start.plan.number:
@@ -87,7 +87,7 @@ class Attempt:
 
     def _empty_seat(self, failure: Failure, patience: float = 0.0) -> bool:
         """True if the failure costs only that worker, and not the attempt."""
-        if failure.rank is None or not self.team.regroups:
+        if failure.rank is None or not (self.team.regroups or failure.rank in self.team.surplus):
             return False
         for pid, rank in self._alive.items():
             if rank == failure.rank:

@@ -44,6 +44,7 @@ class Launcher:
         self._plan = Plan(0)
         self._children: dict[int, _Child] = {}
         self._exit_codes: dict[str, int] = {}  # of the latest process of each rank
+        self._surplus: set[str] = set()  # marks
         self._reported_output = 0.0
         self._terminated = False
         self._agent = messages.connect()
@@ -79,7 +80,8 @@ class Launcher:
     def _nested_call_is_over(self) -> bool:
         """After a failure it is not: the wrapper must not go on to its next line."""
         ended = self._program.nested and self._exit_codes and not self._children
-        return bool(ended) and (self._terminated or not any(self._exit_codes.values()))
+        failed = {mark for mark, code in self._exit_codes.items() if code} - self._surplus
+        return bool(ended) and (self._terminated or not failed)
 
     def _read_orders(self) -> bool:
         try:
@@ -101,6 +103,7 @@ class Launcher:
 
     def _start(self, start: Start) -> None:
         program, self._plan = self._program, start.plan
+        self._surplus = {f"rank {rank}" for rank in start.surplus}
         if program.wrapper:
             variables = environment.for_wrapper(program, start, self._job) | intercept.environment()
             pid = self._spawn(f"node {start.node_rank}", variables, program.arguments)

@@ -32,6 +32,7 @@ class Start:
     plan: Plan
     node_rank: int
     local_ranks: tuple[int, ...] | None = None  # of the workers to start, if not all
+    surplus: tuple[int, ...] = ()  # the ranks whose exit codes do not count
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ _LONGEST_BACKOFF_SECONDS = 30.0
 _STRAY_SIGTERM_SECONDS = 1.0
 _STOPPED_SECONDS = 0.5  # losing a worker is cheap here, so a stopped one gets little time
 _STEP_HISTORY = 200
+_PROBATION_SECONDS = 300.0  # a worker that lives this long clears its seat's record of crashes
 
 
 @dataclass
@@ -57,6 +58,7 @@ class _Seat:
     emptied: float | None = None
     kill_at: float = math.inf
     respawning: bool = False
+    gpu: str = ""  # as its last process reported it
 
 
 class Team:
@@ -78,6 +80,14 @@ class Team:
     def in_use(self) -> bool:
         return self.regroups or bool(self._lines)
 
+    @property
+    def surplus(self) -> tuple[int, ...]:
+        """Once the script has ended: the ranks that had no part in that, and so cannot fail it."""
+        if not (self.plan.group and self.plan.group.released):
+            return ()
+        seats = self._seats.items()
+        return tuple(s.rank for local, s in seats if self.plan.rank_of(self._pod, local) is None)
+
     def follow(self, plan: Plan) -> None:
         for local_rank, line in list(self._lines.items()):
             seated = self.plan.rank_of(self._pod, local_rank) is not None
@@ -94,7 +104,7 @@ class Team:
         self._seats[local_rank] = seat = _Seat(pid, rank, born, time.monotonic())
         self._lines.pop(local_rank, None)
         if old:
-            seat.crashes, seat.failure = old.crashes, old.failure
+            seat.crashes, seat.failure, seat.gpu = old.crashes, old.failure, old.gpu
 
     def hear(self, beat: Beat, send: Send) -> None:
         seat, now = self._seats.get(beat.local_rank), time.monotonic()
@@ -107,6 +117,9 @@ class Team:
             self._joined_at = self._joined_at or now
         if beat.step is not None and (line is None or beat.step != line.beat.step):
             self._note_step(beat.worker.group, now)
+        if seat:
+            seat.gpu = beat.worker.gpu or seat.gpu
+            seat.crashes = 0 if now - seat.filled >= _PROBATION_SECONDS else seat.crashes
         if seat and beat.terminated and self.regroups:  # perhaps by a person, and not with its pod
             seat.kill_at = min(seat.kill_at, now + _STRAY_SIGTERM_SECONDS)
 
@@ -128,16 +141,18 @@ class Team:
 
     def tend(self) -> tuple[int, ...]:
         """Kill what is due. Returns the local ranks that are to be started anew."""
-        now, due = time.monotonic(), []
+        now, surplus, due = time.monotonic(), self.surplus, []
         for local_rank, seat in self._seats.items():
             if self.regroups and (hang := self._hang(seat, self._lines.get(local_rank), now)):
                 self.empty(seat.pid, hang)
+            if seat.rank in surplus and local_rank not in self._lines:
+                seat.kill_at = now
             if seat.respawning or (seat.kill_at > now and not seat.emptied):
                 continue
             if _has_processes(seat.pid):
                 if seat.kill_at <= now:
                     processes.send_signal(-seat.pid, signal.SIGKILL)
-            elif seat.emptied and now >= seat.emptied + self._pause_before_respawn(seat):
+            elif self.regroups and seat.emptied and now >= seat.emptied + self._pause(seat):
                 seat.respawning = True
                 due.append(local_rank)
         return tuple(due)
@@ -180,9 +195,10 @@ class Team:
     def _worker(self, local_rank: int) -> WorkerReport:
         seat, line = self._seats[local_rank], self._lines.get(local_rank)
         report = line.report if line else WorkerReport(Stage.DOWN, born=seat.born)
-        return dataclasses.replace(report, crashes=seat.crashes)
+        return dataclasses.replace(report, crashes=seat.crashes, gpu=seat.gpu)
 
-    def _pause_before_respawn(self, seat: _Seat) -> float:
+    def _pause(self, seat: _Seat) -> float:
+        """Before a respawn."""
         if seat.crashes:
             return min(2.0 ** min(seat.crashes - 1, 10), _LONGEST_BACKOFF_SECONDS)
         return 0.0 if self.plan.group and self.plan.group.paused else _RESPAWN_SECONDS

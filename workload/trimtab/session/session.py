@@ -33,7 +33,8 @@ class Session:
         self.saves: Callable[[], Saves | None] = lambda: None
         self.terminated = False  # by SIGTERM
         born = int(os.environ.get(messages.PLAN_VARIABLE, 0))
-        self.worker = WorkerReport(Stage.STANDBY, born=born, store_port=store_port)
+        gpu = _visible_gpu(self.local_rank)
+        self.worker = WorkerReport(Stage.STANDBY, born=born, store_port=store_port, gpu=gpu)
         self._level, self._on_plan = level, on_plan
         self._news = threading.Event()
         self._sending = threading.Lock()
@@ -110,3 +111,10 @@ class Session:
                     self.watch.timeout = plan.knobs.hang_timeout
                     self._on_plan(plan)
                     self._news.set()
+
+
+def _visible_gpu(local_rank: int) -> str:
+    """Its UUID, if the environment gives one. A loop that knows its device announces that."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    name = listed[local_rank] if local_rank < len(listed) else ""
+    return name if name.startswith(protocol.UUID_PREFIX) else ""

@@ -1,0 +1,76 @@
+"""The GPUs that a tensor-parallel job does without, while their pods train on.
+
+Any other job, or one whose workers cannot be matched to a fault, leaves the whole node.
+"""
+
+from collections.abc import Iterator
+
+from trimtab_operator.api.base import Mode
+from trimtab_operator.api.status import BenchedGpu
+from trimtab_operator.policy import retries
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.group import Seat
+from trimtab_operator.policy.snapshot import Problem
+
+MAX_CRASHES = 3
+FAULTY, CRASHING = "GpuFaulty", "WorkerKeepsCrashing"
+
+
+def applies(draft: Draft) -> bool:
+    return bool(draft.spec.tensor_parallel) and draft.spec.remediation.mode is Mode.AUTO
+
+
+def seats(draft: Draft) -> dict[Seat, Problem]:
+    return {
+        (each.pod, each.local_rank): Problem(each.reason, each.message)
+        for each in draft.status.benched_gpus
+    }
+
+
+def review(draft: Draft) -> None:
+    """Bench what is marked bad, and release what is known to be so no longer."""
+    if not draft.spec.tensor_parallel:
+        return
+    marked, before = dict(_marked(draft)), seats(draft)
+    if not applies(draft):
+        for why in marked.values():
+            draft.recommend("Reshard", why)
+        draft.status.benched_gpus = []
+        return
+    pods, benched = set(draft.status.pods), {}
+    for seat, why in (marked | before).items():  # the first evidence stands
+        if seat not in before and why.reason == FAULTY:
+            retries.refund(draft, draft.node_name(seat[0]))
+        if seat in marked or (seat[0] in pods and not _is_known(draft, seat, why)):
+            benched[seat] = why
+        elif seat[0] in pods:
+            message = f"{_describe(draft, seat)} is no longer marked bad"
+            draft.record("ReleaseGpu", Problem("GpuRepaired", message))
+    draft.status.benched_gpus = [
+        BenchedGpu(pod=pod, local_rank=local, reason=why.reason, message=why.message)
+        for (pod, local), why in sorted(benched.items())
+    ]
+
+
+def _marked(draft: Draft) -> Iterator[tuple[Seat, Problem]]:
+    for pod in draft.members:
+        report, faults = draft.latest_report(pod), draft.node(pod).gpu_faults or {}
+        for local, worker in enumerate(report.workers if report else ()):
+            who = _describe(draft, (pod, local))
+            if evidence := faults.get(worker.gpu):
+                yield (pod, local), Problem(FAULTY, f"{who}: {evidence.removesuffix('.')}")
+            elif worker.crashes >= MAX_CRASHES:
+                yield (pod, local), Problem(CRASHING, f"{who} failed {MAX_CRASHES} times in a row")
+
+
+def _is_known(draft: Draft, seat: Seat, why: Problem) -> bool:
+    """Missing data repairs nothing, and a new operator has none at first."""
+    report, telemetry = draft.latest_report(seat[0]), draft.snapshot.telemetry
+    if not report or seat[1] >= len(report.workers) or seat[0] not in draft.members:
+        return False
+    available = telemetry is not None and telemetry.reason == "Available"
+    return why.reason == CRASHING or (available and bool(report.workers[seat[1]].gpu))
+
+
+def _describe(draft: Draft, seat: Seat) -> str:
+    return f"local rank {seat[1]} in {draft.describe(seat[0])}"
