@@ -100,7 +100,7 @@ def test_a_checkpoint_holds_the_state_as_it_was_when_save_returned(tmp_path, mon
 def test_one_large_tensor_is_shared_out_evenly_and_buffers_are_rank_zeros():
     model = torch.nn.Sequential(torch.nn.Embedding(3000, 8), torch.nn.BatchNorm1d(8))
     capture = TrainingState(model, torch.optim.SGD(model.parameters()), {}).capture()
-    shares = [staging.share(capture, rank, 3)[0] for rank in range(3)]
+    shares = [dict(staging.share(capture, rank, 3)[0]) for rank in range(3)]
     sizes = [sum(piece.tensor.nbytes for piece in share.values()) for share in shares]
     assert max(sizes) < 1.01 * min(sizes)
     assert ["model.1.running_mean" in share for share in shares] == [True, False, False]

@@ -15,6 +15,7 @@ from trimtab.comm.gloo import GlooGroup
 from trimtab.comm.group import Interrupted
 from trimtab.elastic import gradients, transfer, vote
 from trimtab.elastic.member import Member
+from trimtab.parallel import reshard
 
 EVALUATION_SECONDS = 4.5
 _member = None
@@ -29,11 +30,11 @@ def install(faults):
     def reach(point):
         for number, fault in enumerate(faults):
             if fault.point == point and _is_due(number, fault) and _claim(number):
-                note("fault", number=number, step=_step())
+                note("fault", number=number, step=steps_done())
                 if point == "tally":  # the others have read the vote, and this rank has not
-                    _until(lambda: _count_commits(_step()))
+                    _until(lambda: _count_commits(steps_done()))
                 elif point == "evaluate":
-                    _until(lambda: _count_commits(_step() - 1) == _member.group.size)
+                    _until(lambda: _count_commits(steps_done() - 1) == _member.group.size)
                 _ACTIONS[fault.action]()
 
     def in_copy(group, teams, parcels):
@@ -49,32 +50,37 @@ def install(faults):
     _wrap(GlooGroup, "_connect", before=lambda *_: reach("form"))
     _wrap(dist.ProcessGroupGloo, "_Options", before=lambda: reach("mesh"))
     _wrap(transfer, "_deliver", after=in_copy)
+    _wrap(reshard, "_trade", after=lambda *_: reach("trade"))  # received, and not yet kept
+    _wrap(reshard, "_grow", after=lambda *_: reach("grow"))
     _wrap(writing.Save, "write_part", before=lambda *_: reach("save"))
     return reach
 
 
 def where():
     group = _member.group
-    return {"plan": _member.seating.plan.number, "rank": group.rank, "size": group.size}
+    place = {"plan": _member.seating.plan.number, "rank": group.rank, "size": group.size}
+    return place | {"replicas": _member.seating.replicas}
 
 
-def await_full_size():
+def await_full_size(short_until):
     """Steps take milliseconds: the job would be over before a lost worker was back."""
-    if _member.group.size < _member.seating.full_size:
+    if steps_done() >= short_until and _member.group.size < _member.seating.full_size:
         _until(lambda: _member.seating.has_new_plan)
 
 
-def await_admission():
+def await_admission(short_until):
     _until(lambda: not Path("closed").exists())
+    if short_until and Path("fired-0").exists():
+        _until(lambda: any(e["step"] + 1 >= short_until for e in journal(Path(), "commit")), 0.2)
+
+
+def steps_done():
+    return _member._replica.state.step
 
 
 def _remember(member, *_):
     global _member
     _member = member
-
-
-def _step():
-    return _member._replica.state.step
 
 
 def _count_commits(step):
@@ -83,7 +89,9 @@ def _count_commits(step):
 
 
 def _is_due(number, fault):
-    if not (Path(f"fired-{number - 1}").exists() if fault.step is None else _step() >= fault.step):
+    if not (
+        Path(f"fired-{number - 1}").exists() if fault.step is None else steps_done() >= fault.step
+    ):
         return False
     if fault.who == LEADER:
         return _member.session.worker.leader
@@ -111,9 +119,9 @@ def _wrap(owner, name, before=lambda *_: None, after=lambda *_: None):
     setattr(owner, name, wrapper)
 
 
-def _until(condition):
+def _until(condition, pause=0.01):
     while not condition():
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def _miss():

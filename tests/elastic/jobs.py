@@ -1,5 +1,6 @@
 """Run a scenario under `trimtab run`, and hold what comes of it to the promise."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -50,10 +51,12 @@ def assert_trained(folder, steps):
     taken = {(e["plan"], e["step"], e["rank"]): e["samples"] for e in journal(folder, "samples")}
     for commit in commits:
         plan, step = commit["plan"], commit["step"]
-        samples = [index for rank in range(commit["size"]) for index in taken[plan, step, rank]]
+        samples = [index for rank, *_ in commit["replicas"] for index in taken[plan, step, rank]]
         assert samples == recipe.indices(step)
         assert commit["loss"] == pytest.approx(truth.losses[step], abs=1e-9)
         assert commit["norm"] == pytest.approx(truth.norms[step], abs=1e-9)
+    for entry in journal(folder, "evaluation"):
+        assert entry["loss"] == pytest.approx(truth.evaluations[entry["steps"] - 1], abs=1e-9)
     leaders = [(commit["plan"], commit["step"]) for commit in commits if commit["leader"]]
     assert len(leaders) == len(set(leaders))
 
@@ -71,3 +74,9 @@ def assert_no_step_lost(folder):
 def sizes(job):
     """The size of the group that committed each step."""
     return list({entry["step"]: entry["size"] for entry in job.journal("commit")}.values())
+
+
+def widths(job):
+    """The replicas that the job has trained with, in their order."""
+    shapes = ("+".join(str(len(each)) for each in e["replicas"]) for e in job.journal("commit"))
+    return [shape for shape, _ in itertools.groupby(shapes)]

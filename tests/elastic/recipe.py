@@ -7,9 +7,43 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+import trimtab
+
 BATCH, SAMPLES, MAX_NORM = 11, 37, 0.6
 IGNORED = -100
 _VOCABULARY, _WIDTH = 9, 6
+
+
+SPLITS = [
+    trimtab.Split("attention", ["q", "k", "v"], "out", unit=2),
+    trimtab.Split("mlps.*", ["gate_and_up"], "down"),
+    trimtab.VocabularySplit("embedding", "head"),
+]
+
+
+class Attention(nn.Module):
+    """Six heads share two KV heads."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(_WIDTH, 2 * heads) for heads in (6, 2, 2))
+        self.out, self.num_key_value_groups = nn.Linear(12, _WIDTH), 3
+
+    def forward(self, hidden):
+        layers = self.q, self.k, self.v
+        q, k, v = (each(hidden).unflatten(-1, (-1, 2)).transpose(1, 2) for each in layers)
+        k, v = (each.repeat_interleave(self.num_key_value_groups, 1) for each in (k, v))
+        return self.out(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_and_up, self.down = nn.Linear(_WIDTH, 2 * 7), nn.Linear(7, _WIDTH)
+
+    def forward(self, hidden):
+        gate, up = self.gate_and_up(hidden).chunk(2, -1)
+        return self.down(gate.sigmoid() * up)
 
 
 class Model(nn.Module):
@@ -20,14 +54,16 @@ class Model(nn.Module):
         self.rare = nn.Linear(_WIDTH, _WIDTH)
         self.frozen = nn.Linear(_WIDTH, _WIDTH).requires_grad_(False)
         self.layers = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH) for _ in range(3))
+        self.attention, self.mlps = Attention(), nn.ModuleList(Mlp() for _ in range(3))
+        self.mlps[0].gate_and_up.requires_grad_(False)
         self.head = nn.Linear(_WIDTH, _VOCABULARY, bias=False)
         self.head.weight = self.embedding.weight
 
     def forward(self, batch):
         hidden = self.embedding(batch["tokens"])
         if (rare := batch["index"] % 29 == 0).any():  # on few ranks, and in some steps on none
-            hidden = hidden + self.rare(hidden) * rare[:, None, None]
-        for layer in (self.frozen, *self.layers):
+            hidden = hidden + self.mlps[2](self.rare(hidden)) * rare[:, None, None]
+        for layer in (self.frozen, self.attention, *self.layers, *self.mlps[:2]):
             hidden = hidden + layer(hidden).tanh()
         return nn.functional.cross_entropy(self.head(hidden).mT, batch["labels"])
 
@@ -56,17 +92,22 @@ def indices(step):
     return [(step * BATCH + i) % SAMPLES for i in range(BATCH)]
 
 
+def evaluate(model):
+    return model(default_collate(dataset()[:2])).item()
+
+
 class Truth(typing.NamedTuple):
     weights: dict
     losses: list
     norms: list
+    evaluations: list
 
 
 @functools.cache
 def oracle(steps):
     """The same training in one plain process."""
     (model, optimizer, scheduler), data = build(), dataset()
-    losses, norms = [], []
+    losses, norms, evaluations = [], [], []
     for step in range(steps):
         optimizer.zero_grad()
         loss = model(default_collate([data[i] for i in indices(step)]))
@@ -75,7 +116,8 @@ def oracle(steps):
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item())
         optimizer.step()
         scheduler.step()
-    return Truth(dict(model.state_dict()), losses, norms)
+        evaluations.append(evaluate(model))
+    return Truth(dict(model.state_dict()), losses, norms, evaluations)
 
 
 def assert_weights(weights, steps):

@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from tests.elastic import recipe
 from tests.local.runs import until
-from trimtab.comm import forming, gloo
+from trimtab.comm import forming, gloo, messages
 from trimtab.comm.group import Group, Interrupted
-from trimtab.elastic import census, transfer
+from trimtab.elastic import census
 from trimtab.elastic.replica import Replica
+from trimtab.parallel.sharding import Sharding
 
 LOOPBACK = "127.0.0.1"
 
@@ -52,13 +53,13 @@ def in_group(address, name, size, function):
 
 def add_and_break(group):
     try:
-        assert transfer.gather(group, [group.rank]) == [[0], [1], [2]]
+        assert messages.gather(group, [group.rank]) == [[0], [1], [2]]
     except Interrupted:
         assert group.rank  # rank 0 was quicker
     if group.rank == 0:
         group.interrupt()
     with pytest.raises(Interrupted):
-        transfer.gather(group, [0])
+        messages.gather(group, [0])
 
 
 def give_up_forming(address, name):
@@ -127,7 +128,7 @@ def test_an_interruption_leaves_the_scripts_own_sockets_alone(address, monkeypat
 
 def replica_after(steps):
     model, optimizer, scheduler = recipe.build()
-    replica = Replica(model, optimizer, {"lr": scheduler})
+    replica = Replica(model, optimizer, {"lr": scheduler}, Sharding(model, optimizer))
     for _ in range(steps):
         with replica.changing(lineage=1):
             model(torch.utils.data.default_collate(recipe.dataset())).backward()
@@ -164,7 +165,9 @@ def test_the_highest_clean_state_comes_from_several_donors(
     entry = census.Entry(
         data=0, newcomer=0, leader=0, done=0, witnessed=0, wants_save=0, saved_step=0, nonce=0
     )
-    in_group(address, "", len(steps), lambda g: census.take(g, entry, replicas[g.rank], None))
+    in_group(
+        address, "", len(steps), lambda g: census.take(g, entry, replicas[g.rank], None, [0], 2)
+    )
     assert sent == senders
     for replica in replicas:
         assert (replica.state.step, replica.lineage) == (2, 1)

@@ -11,11 +11,11 @@ def main():
     scenario = Scenario.read()
     reach = faults.install(scenario.faults)
     model, optimizer, scheduler = recipe.build()
-    model.layers[1].register_forward_hook(lambda *_: reach("forward"))
+    model.layers[1].register_forward_hook(lambda *_: reach("forward" * model.training))
     model.layers[1].weight.register_hook(lambda _: reach("backward"))
     optimizer.register_step_post_hook(lambda *_: reach("update"))  # the scheduler is yet to step
 
-    faults.await_admission()
+    faults.await_admission(scenario.short_until)
     note("start")
     run = trimtab.join(
         model,
@@ -25,8 +25,16 @@ def main():
         micro_batch_size=2,
         shuffle=False,
         state={"lr": scheduler},
+        splits=recipe.SPLITS,
     )
     note("join")
+
+    def evaluate():
+        reach("evaluate")
+        faults.await_full_size(scenario.short_until)
+        note("evaluation", steps=faults.steps_done(), loss=recipe.evaluate(model))
+
+    run.evaluate(lambda: recipe.evaluate(model))  # a joiner does this while the others train
     for step in run.steps(scenario.steps):
         with step:
             place, samples = faults.where() | {"step": step.number}, []
@@ -44,7 +52,7 @@ def main():
             break
         if step.number + 1 in scenario.save_after:
             run.checkpoint()  # after the next commit
-        run.evaluate(lambda: (reach("evaluate"), faults.await_full_size()))
+        run.evaluate(evaluate)
 
     note("end")
     reach("end")

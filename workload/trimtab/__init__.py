@@ -13,12 +13,15 @@ if TYPE_CHECKING:
     from trimtab.elastic.run import Run, join
     from trimtab.elastic.step import Step
     from trimtab.managed.run import manage
+    from trimtab.parallel.splits import Split, VocabularySplit
 
-__all__ = ["Run", "Step", "join", "manage"]
+__all__ = ["Run", "Split", "Step", "VocabularySplit", "join", "manage"]
 
 _HOMES = {
     "Run": "elastic.run",
+    "Split": "parallel.splits",
     "Step": "elastic.step",
+    "VocabularySplit": "parallel.splits",
     "join": "elastic.run",
     "manage": "managed.run",
 }

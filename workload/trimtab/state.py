@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import io
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+
+from trimtab.spans import Stripes
 
 TreePath = tuple[str | int, ...]
 HOLE = ...  # stands for a tensor in a skeleton's tree
@@ -41,6 +43,17 @@ class Slice:
     tensor: Tensor
     shape: tuple[int, ...]  # of the global tensor
     offset: tuple[int, ...]
+    stripes: Stripes | None = None  # for a tensor-parallel shard, which is several boxes
+
+    def boxes(self, owned: bool = False) -> Iterator[Slice]:
+        """Views that have no stripes: of all that it holds, or of what it owns."""
+        if (stripes := self.stripes) is None:
+            yield self
+            return
+        runs = stripes.owned if owned else stripes.held
+        for run, view in zip(runs, stripes.views(self.tensor, runs), strict=True):
+            offset = tuple(run.start * (dim == stripes.dim) for dim in range(view.ndim))
+            yield Slice(view, self.shape, offset)
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,9 @@ class Capture:
     skeleton: bytes
     slices: dict[str, Slice]
     step: int
+
+
+Boxes = list[tuple[str, Slice]]  # named, and without stripes
 
 
 class Spec(NamedTuple):
@@ -87,9 +103,15 @@ class Skeleton:
 
 class TrainingState:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, extras: Mapping[str, Stateful]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        extras: Mapping[str, Stateful],
+        stripes: Callable[[], Mapping[Tensor, Stripes]] = dict,
     ) -> None:
+        """`stripes` tells which parameters are tensor-parallel shards at the moment."""
         self.step = 0  # steps committed
+        self._parameter_stripes = stripes
         self._model, self._optimizer, self._extras = _unwrap(model), optimizer, dict(extras)
         for name, extra in self._extras.items():
             for method in ("state_dict", "load_state_dict"):
@@ -98,8 +120,8 @@ class TrainingState:
         self._survey()
 
     def capture(self) -> Capture:
-        skeleton, tensors = self._survey()
-        slices = {name: _slice(tensor) for name, tensor in tensors.items()}
+        (skeleton, tensors), stripes = self._survey(), self._stripes()
+        slices = {name: _slice(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
         return Capture(skeleton.encode(), slices, self.step)
 
     def prepare(self, skeleton: bytes) -> Capture:
@@ -107,13 +129,14 @@ class TrainingState:
         theirs, live, patterns = self._compare(skeleton)
         weights = {name for name in live if name.startswith("model.") and _EXTRA not in name}
         slices, taken = {}, {_memory(live[name]) for name in weights}
+        stripes = self._stripes()
         for name, spec in theirs.specs.items():
             tensor = live.get(name)
             # Tensors that share memory here may have parted ways at the donor.
             if tensor is None or (name not in weights and _memory(tensor) in taken):
                 tensor = self._allocate(spec, patterns.get(name))
             taken.add(_memory(tensor))
-            slices[name] = _slice(tensor)
+            slices[name] = _slice(tensor, stripes.get(patterns.get(name, tensor)))
         return Capture(skeleton, slices, theirs.tree["step"])
 
     @torch.no_grad()
@@ -145,6 +168,15 @@ class TrainingState:
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         return {_plain(name): parameter for name, parameter in self._model.named_parameters()}
+
+    def _stripes(self) -> dict[Tensor, Stripes]:
+        """The optimizer's state is cut like its parameter."""
+        return {
+            tensor: stripes
+            for parameter, stripes in self._parameter_stripes().items()
+            for tensor in (parameter, *self._optimizer.state.get(parameter, {}).values())
+            if isinstance(tensor, Tensor) and tensor.shape == parameter.shape
+        }
 
     def _optimized(self) -> list[str]:
         """The names of the optimizer's parameters, in the order by which it numbers them."""
@@ -185,10 +217,8 @@ class TrainingState:
             return HOLE
 
         tree = map_leaves(extract, tree)
-        specs = {
-            name: Spec(tensor.dtype, tuple(tensor.shape), tensor.is_cpu, _is_sharded(tensor))
-            for name, tensor in tensors.items()
-        }
+        stripes = self._stripes()
+        specs = {name: _spec(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
         requires_grad = {name: each.requires_grad for name, each in self._parameters().items()}
         return Skeleton(tree, specs, ties, requires_grad), tensors
 
@@ -205,8 +235,8 @@ class TrainingState:
 
         def follow_parameter(path: TreePath, leaf: Any) -> None:
             if leaf is HOLE and (parameter := parameters.get(str(path[2]))) is not None:
-                name = dotted(path)
-                if parameter.ndim and theirs.specs[name].shape == parameter.shape:
+                name, spec = dotted(path), ours.specs.get(f"model.{path[2]}")
+                if parameter.ndim and theirs.specs[name].shape == (spec or parameter).shape:
                     patterns.setdefault(name, parameter)
 
         map_leaves(follow_parameter, theirs.tree["optimizer"]["state"], ("optimizer", "state"))
@@ -300,13 +330,16 @@ def _require_match(theirs: dict[str, str], ours: dict[str, str]) -> None:
         )
 
 
-def _is_sharded(tensor: Tensor) -> bool:
-    return isinstance(tensor, DTensor) and not all(p.is_replicate() for p in tensor.placements)
+def _spec(tensor: Tensor, stripes: Stripes | None) -> Spec:
+    if stripes:
+        return Spec(tensor.dtype, stripes.shape(tensor), tensor.is_cpu, sharded=True)
+    sharded = isinstance(tensor, DTensor) and not all(p.is_replicate() for p in tensor.placements)
+    return Spec(tensor.dtype, tuple(tensor.shape), tensor.is_cpu, sharded)
 
 
-def _slice(tensor: Tensor) -> Slice:
+def _slice(tensor: Tensor, stripes: Stripes | None = None) -> Slice:
     if not isinstance(tensor, DTensor):
-        return Slice(tensor.detach(), tuple(tensor.shape), (0,) * tensor.ndim)
+        return Slice(tensor.detach(), _spec(tensor, stripes).shape, (0,) * tensor.ndim, stripes)
     if any(placement.is_partial() for placement in tensor.placements):
         raise StateError("the state holds a DTensor that is yet to be reduced: redistribute it")
     (chunk,) = tensor.__create_chunk_list__()

@@ -19,7 +19,7 @@ from trimtab.checkpoint.interval import automatic_interval
 from trimtab.checkpoint.shelf import Shelf
 from trimtab.checkpoint.writing import Save
 from trimtab.protocol import Knobs, Saves
-from trimtab.state import Capture, Slice, TrainingState
+from trimtab.state import Boxes, Capture, TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +75,10 @@ class Checkpointer:
         if self._save and dataclasses.replace(self._save.folder, repeat=0) == folder:
             folder = dataclasses.replace(folder, repeat=self._save.folder.repeat + 1)
         self._save = save = Save(folder, rank, world, capture.skeleton, request)
-        slices, fingerprint = staging.share(capture, rank, world)
-        staged: dict[str, Slice] | Exception
+        boxes, fingerprint = staging.share(capture, rank, world)
+        staged: Boxes | Exception
         try:
-            staged = self._buffer.stage(slices)
+            staged = self._buffer.stage(boxes)
         except (MemoryError, RuntimeError) as error:  # no room for the buffer
             staged = error
         self._since = time.monotonic()
@@ -156,7 +156,7 @@ class Checkpointer:
             self._saves = dataclasses.replace(self._saves, **changes)
 
     def _write(
-        self, save: Save, staged: dict[str, Slice] | Exception, fingerprint: int, blocked: float
+        self, save: Save, staged: Boxes | Exception, fingerprint: int, blocked: float
     ) -> None:
         """The background thread. Whatever goes wrong here, training goes on."""
         began, problem = time.monotonic(), ""

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.metadata import (
 from trimtab.checkpoint import files
 from trimtab.checkpoint.files import Digest
 from trimtab.checkpoint.folder import CheckpointError
-from trimtab.state import HOLE, Skeleton, Slice, TreePath, dotted, map_leaves
+from trimtab.state import HOLE, Boxes, Skeleton, Slice, TreePath, dotted, map_leaves
 
 
 class Item(NamedTuple):
@@ -42,13 +42,11 @@ class Item(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
-def write_data(
-    path: Path, slices: dict[str, Slice], skeleton: Skeleton | None
-) -> tuple[list[Item], Digest]:
+def write_data(path: Path, boxes: Boxes, skeleton: Skeleton | None) -> tuple[list[Item], Digest]:
     """One rank passes the skeleton, and so writes the values that are not tensors."""
     items = []
     with files.create(path) as sink:
-        for name, piece in slices.items():
+        for name, piece in boxes:
             place = sink.save(piece.tensor)
             items.append(Item(name, path.name, *place, piece.offset, tuple(piece.tensor.shape)))
         for name, (_, value) in (_flatten(skeleton) if skeleton else {}).items():
@@ -94,14 +92,15 @@ def read_into(folder: Path, slices: dict[str, Slice]) -> None:
     for name, piece in slices.items():
         stored = metadata.state_dict_metadata[name]
         assert isinstance(stored, TensorStorageMetadata)
+        boxes = list(piece.boxes())
         for chunk in stored.chunks:
-            if overlap := _overlap(piece, chunk):
-                in_piece, in_chunk = overlap
+            if overlaps := [(box, *each) for box in boxes if (each := _overlap(box, chunk))]:
                 place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
                 with (folder / place.relative_path).open("rb") as stream:
                     stream.seek(place.offset)
                     tensor = torch.load(io.BytesIO(stream.read(place.length)), weights_only=True)
-                piece.tensor[in_piece].copy_(tensor[in_chunk])
+                for box, in_box, in_chunk in overlaps:
+                    box.tensor[in_box].copy_(tensor[in_chunk])
 
 
 def _overlap(

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from trimtab.checkpoint import dcp, files
 from trimtab.checkpoint.files import Digest
 from trimtab.checkpoint.folder import METADATA, SKELETON, CheckpointError, Folder
-from trimtab.state import Skeleton, Slice
+from trimtab.state import Boxes, Skeleton
 
 PATIENCE_SECONDS = 60.0  # with no sign of life from the missing ranks
 GRACE_SECONDS = 1.5  # once the save is abandoned
@@ -32,10 +32,10 @@ class Save:
     request: int
     abandoned: bool = False
 
-    def write_part(self, slices: dict[str, Slice], fingerprint: int) -> None:
+    def write_part(self, boxes: Boxes, fingerprint: int) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         skeleton = Skeleton.decode(self.skeleton) if self.rank == 0 else None
-        items, digest = dcp.write_data(self.folder.data_file(self.rank), slices, skeleton)
+        items, digest = dcp.write_data(self.folder.data_file(self.rank), boxes, skeleton)
         receipt = {"fingerprint": fingerprint, "digest": digest, "items": items}
         files.publish(self.folder.receipt_file(self.rank), json.dumps(receipt).encode())
 

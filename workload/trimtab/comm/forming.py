@@ -41,12 +41,12 @@ def host_store(address: str) -> dist.TCPStore:
     )
 
 
-def meet_by_environment(group: Group) -> None:
-    """Form the one group of a job that torchrun, or the like, has started."""
+def store_by_environment(rank: int) -> dist.Store:
+    """For a job that torchrun, or the like, has started."""
     store, _, _ = next(dist.rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    joins = store.add(f"trimtab/{attempt}/joins/{group.rank}", 1)
-    group.connect(dist.PrefixStore(f"trimtab/{attempt}/{joins}", store))
+    joins = store.add(f"trimtab/{attempt}/joins/{rank}", 1)
+    return dist.PrefixStore(f"trimtab/{attempt}/{joins}", store)
 
 
 def meet_at(group: Group, address: sockets.Address, name: str, arrived: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""The workers of one Plan, and the two collectives that the Elastic loop needs of them."""
+"""The workers of one Plan or of one replica, and the collectives that the Elastic loop needs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from trimtab.comm.pump import Pump
 
 
 class Interrupted(BaseException):
@@ -32,6 +34,8 @@ class Group(abc.ABC):
         self._pending: list[dist.Work] = []
         self._lock = threading.Lock()
         self._broken = False
+        self._inner: Group | None = None
+        self._pump: Pump | None = None
 
     @property
     def broken(self) -> bool:
@@ -53,6 +57,14 @@ class Group(abc.ABC):
             if self._broken:
                 self._abort()
 
+    def nest(self, inner: Group | None) -> None:
+        """Have a subgroup break with this one, and close the last."""
+        if self._inner:
+            self._inner.close()
+        with self._lock:
+            self._inner = inner
+        self.check()
+
     def sum(self, tensor: Tensor) -> None:
         """Start to replace `tensor` with its sum over all ranks."""
         if self.size > 1:
@@ -60,6 +72,17 @@ class Group(abc.ABC):
             options.timeout = self._timeout
             with self._guarded():
                 self._pending.append(self._backend.allreduce([tensor], options))
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Start to fetch every rank's `tensor`, all of one shape."""
+        if self.size == 1:
+            return [tensor]
+        gathered = list(tensor.new_empty(self.size, *tensor.shape))
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.timeout = self._timeout
+        with self._guarded():
+            self._pending.append(self._backend.allgather([gathered], [tensor], options))
+        return gathered
 
     def exchange(
         self, outgoing: Tensor, to: Sequence[int], incoming: Tensor, from_: Sequence[int]
@@ -79,18 +102,46 @@ class Group(abc.ABC):
                 del self._pending[0]
         self.check()
 
+    def order(self) -> None:
+        """Make the device's later work wait. Its results count only after a `confirm`."""
+        self.finish()
+
+    def await_device(self) -> None:  # noqa: B027
+        """Wait on the host for the computation that has been queued so far."""
+
+    def confirm(self) -> None:
+        """Raise unless all that `order` let through has ended well."""
+        self.await_device()
+        self.check()
+
+    def defer(self, job: Callable[[], None]) -> None:
+        """Run collectives on another thread. Until `catch_up`, start none in any other way."""
+        self._pump = self._pump or Pump()
+        self._pump.submit(job)
+
+    def catch_up(self) -> None:
+        if self._pump:
+            self._pump.catch_up(self.poll)
+
     def interrupt(self) -> None:
         """Wake this rank, and make its peers' collectives fail rather than wait for it."""
         with self._lock:
             if not self._broken:
                 self._broken = True
                 self._abort()
+            if self._inner:  # second, so that what its abort leaves behind can never be committed
+                self._inner.interrupt()
 
     def close(self) -> None:
         """After this, no collective writes to its tensors any more."""
         self.interrupt()
+        if self._pump:
+            self._pump.stop()
+        if self._inner:
+            self._inner.close()
         self._drain()
-        self._backend, self._pending = None, []
+        self._backend = self._pump = self._inner = None
+        self._pending = []
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

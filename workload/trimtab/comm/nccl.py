@@ -15,6 +15,17 @@ _POLL_SECONDS = 50e-6
 
 
 class NcclGroup(Group):
+    def order(self) -> None:
+        with self._guarded():
+            while self._pending:
+                self._pending.pop(0).wait()
+
+    def await_device(self) -> None:
+        done = torch.cuda.current_stream(self.device).record_event()
+        while not done.query():
+            self.poll()
+            time.sleep(_POLL_SECONDS)
+
     def _connect(self, store: dist.Store) -> Any:
         # torch's own answer to a lost peer is to kill the process.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"

@@ -58,8 +58,12 @@ class Loader:
         require_at_least(1, world=world)
         if rank >= world:
             raise ValueError(f"rank {rank} is outside a world of {world}")
-        share = spans(step * self.global_batch_size, shares(self.global_batch_size, world))[rank]
-        return self._load(share.start, split(len(share), micro_batch_size, count))
+        share = spans(0, shares(self.global_batch_size, world))[rank]
+        return self.read(step, share.start, split(len(share), micro_batch_size, count))
+
+    def read(self, step: int, offset: int, sizes: list[int]) -> Iterator[MicroBatch]:
+        """Micro-batches of these sizes, beginning so many samples into a step's batch."""
+        return self._load(step * self.global_batch_size + offset, sizes)
 
     def close(self) -> None:
         """Stop the workers. Dropping the loader, or exiting, does too."""

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import os
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trimtab.checkpoint.checkpointer import Checkpointer
+from trimtab.comm import messages
 from trimtab.comm.group import Group
 from trimtab.elastic import transfer
 from trimtab.elastic.replica import Replica
+from trimtab.parallel import layout
+from trimtab.parallel.layout import Table
+from trimtab.parallel.part import Part
 
 _NO_STATE = -1
 
@@ -17,8 +25,8 @@ _NO_STATE = -1
 class Entry:
     """What one worker says of itself."""
 
-    data: int  # a digest of what decides the samples of a step
-    newcomer: int  # this is its first group
+    data: int  # a digest of what decides the samples of a step, and the model's parts
+    newcomer: int  # this is its first census
     leader: int
     done: int  # its script has ended
     witnessed: int  # steps up to the last that its script saw committed
@@ -26,6 +34,9 @@ class Entry:
     # Read from rank 0 alone:
     saved_step: int
     nonce: int
+    # If its script is in a call that needs other workers' shards:
+    purpose: int = 0
+    calls: int = 0  # how many such it has made since it witnessed a commit
     # From its replica:
     step: int = _NO_STATE
     lineage: int = _NO_STATE
@@ -34,7 +45,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Census:
-    entries: list[Entry]
+    entries: Sequence[Entry] = ()
+    holders: Sequence[int] = ()  # the ranks that had the highest step of which all is there
+    tables: Sequence[Table] = ()  # for each part, what they had of it
+    rewire: bool = False  # a replica's connections have broken since
 
     @property
     def leader(self) -> int | None:
@@ -52,32 +66,40 @@ class Census:
         last = max(each.step for each in done)
         return all(each.done or each.witnessed < last for each in self.entries)
 
-    def holders(self) -> list[int]:
-        """The ranks with a clean copy of the highest step."""
-        best = max((each.step, each.lineage) for each in self.entries)
-        ranks = [r for r, each in enumerate(self.entries) if (each.step, each.lineage) == best]
-        return ranks if best[0] != _NO_STATE else []
+    @property
+    def aligned(self) -> bool:
+        """Whether all scripts are known to be at the same place, so that replicas can form."""
+        astray = self.rewire or any(each.newcomer or each.purpose for each in self.entries)
+        return not astray and len({each.done for each in self.entries}) <= 1
 
 
-def take(group: Group, own: Entry, replica: Replica, checkpoints: Checkpointer | None) -> Census:
-    """Every rank calls it, and then holds the same state."""
+def take(
+    group: Group,
+    own: Entry,
+    replica: Replica,
+    checkpoints: Checkpointer | None,
+    founders: Sequence[int],
+    plan: int,
+) -> Census:
+    """Every rank calls it, and then holds the same state, shards apart.
+
+    If no whole state lives, it is made anew; a sharded one by `founders`, or not at all.
+    """
     replica.confirm()
     census = _count(group, own, replica)
-    if own.data != census.entries[next(iter(census.holders()), 0)].data:
+    if own.data != census.entries[next(iter(census.holders), 0)].data:
         raise ValueError(
-            "workers disagree about the dataset's length, global_batch_size, shuffle or seed"
+            "workers disagree about the dataset's length, or about global_batch_size, shuffle, "
+            "seed or splits"
         )
     if checkpoints and group.size > 1 and any(each.newcomer for each in census.entries):
         _check_shared_storage(group, checkpoints, census.entries[0].nonce)
-    if not census.holders():
-        first = next((rank for rank, each in enumerate(census.entries) if each.pristine), 0)
-        if group.rank == first:
-            _restore(replica, checkpoints)
+    if not census.holders and founders:
+        _found(group, census, replica, checkpoints, founders, plan)
         saved = checkpoints.saves().step if checkpoints else None
         own = dataclasses.replace(own, saved_step=_NO_STATE if saved is None else saved)
         census = _count(group, own, replica)
-    holders = census.holders()
-    if len(holders) < group.size:
+    if 0 < len(holders := census.holders) < group.size:
         transfer.copy_state(group, replica, holders, census.entries[holders[0]].lineage)
     return census
 
@@ -86,25 +108,69 @@ def _count(group: Group, own: Entry, replica: Replica) -> Census:
     own = dataclasses.replace(own, pristine=replica.pristine)
     if replica.lineage is not None:
         own = dataclasses.replace(own, step=replica.state.step, lineage=replica.lineage)
-    return Census([Entry(*row) for row in transfer.gather(group, dataclasses.astuple(own))])
+    entries = [Entry(*row) for row in messages.gather(group, dataclasses.astuple(own))]
+    parts = replica.sharding.parts
+    if len({each.data for each in entries}) > 1:
+        parts = []  # they cannot be compared, and `take` will say why
+    tables, states = _gather_holdings(group, parts), [(e.step, e.lineage) for e in entries]
+    for state in sorted(set(states) - {(_NO_STATE, _NO_STATE)}, reverse=True):
+        valid = [
+            tuple(held if each == state else () for held, each in zip(table, states, strict=True))
+            for table in tables
+        ]
+        if all(layout.is_whole(p.units, set(t)) for p, t in zip(parts, valid, strict=True)):
+            return Census(entries, [r for r, each in enumerate(states) if each == state], valid)
+    return Census(entries)
 
 
-def _restore(replica: Replica, checkpoints: Checkpointer | None) -> None:
-    folder = checkpoints.newest() if checkpoints else None
-    if folder is None and not replica.pristine:
+def _gather_holdings(group: Group, parts: Sequence[Part]) -> list[Table]:
+    if not parts:
+        return []
+    own = [[(run.start, run.stop) for run in part.held] for part in parts]
+    reports = messages.gather_bytes(group, zlib.compress(json.dumps(own).encode()))
+    holdings = {
+        report: [tuple(range(*run) for run in held) for held in json.loads(zlib.decompress(report))]
+        for report in set(reports)
+    }
+    return list(zip(*(holdings[report] for report in reports), strict=True))
+
+
+def _found(
+    group: Group,
+    census: Census,
+    replica: Replica,
+    checkpoints: Checkpointer | None,
+    founders: Sequence[int],
+    plan: int,
+) -> None:
+    """From the newest checkpoint, or else from the script's own start."""
+    sharding = replica.sharding
+    first = next((rank for rank, each in enumerate(census.entries) if each.pristine), 0)
+    folder = checkpoints.newest() if checkpoints and group.rank == first else None
+    if sharding.parts:
+        folder = os.fsdecode(messages.gather_bytes(group, os.fsencode(folder or ""))[first])
+    in_shards = sharding.parts and (folder or sharding.blueprint)
+    if group.rank not in (founders if in_shards else [first]):
+        return
+    if not folder and not replica.pristine:
         raise RuntimeError("every whole copy of the state was lost, and there is no checkpoint")
-    with replica.changing(lineage=0):
+    with replica.changing(plan):
+        for part in sharding.parts if in_shards else ():
+            shares = layout.assign(part.units, [()] * len(founders))
+            part.hold(shares[founders.index(group.rank)])
         if checkpoints and folder:
             checkpoints.load(folder, replica.state)
+        elif sharding.blueprint:
+            sharding.blueprint.initialise()
 
 
 def _check_shared_storage(group: Group, checkpoints: Checkpointer, nonce: int) -> None:
     marked = group.rank == 0 and checkpoints.mark(nonce)
     try:
-        if transfer.gather(group, [marked])[0] == [0]:
+        if messages.gather(group, [marked])[0] == [0]:
             return
         seen = checkpoints.sees(nonce)
-        transfer.gather(group, [seen])
+        messages.gather(group, [seen])
     finally:
         if marked:
             checkpoints.unmark(nonce)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from trimtab.comm.group import Group
+from trimtab.parallel.exchange import Exchange
+from trimtab.parallel.part import Part
+from trimtab.parallel.sharding import Sharding
 
 _MIB = 1 << 20
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 * _MIB, 25 * _MIB  # a small one gets the network going
 
 
 class _Bucket:
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], parts: Mapping[nn.Parameter, Part]) -> None:
         self.parameters = parameters
         sizes = [each.numel() for each in parameters]
         self.flat = parameters[0].new_zeros(sum(sizes), requires_grad=False)
@@ -25,16 +28,28 @@ class _Bucket:
             part.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
             for each, part in zip(parameters, self.flat.split(sizes), strict=True)
         ]
+        self.exchange: Exchange | None = None
+        if parameters[0] in parts:
+            pairs = zip(parameters, self.views, strict=True)
+            self.exchange = Exchange((view, parts[p], parts[p].cuts[p]) for p, view in pairs)
         self.used = [False] * len(parameters)
         self.awaited = set(range(len(parameters)))
         self.sent = False
+
+    def reduce(self, group: Group) -> None:
+        if self.exchange:
+            self.exchange.run(group)
+        else:
+            group.sum(self.flat)
 
 
 class Gradients:
     """From `begin` until `publish`, the gradients are this object's; the script must leave them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, sharding: Sharding) -> None:
         self._parameters = list(model.parameters())
+        self._sizes = sharding.whole_bytes()  # so that buckets are the same at every width
+        self._parts = {parameter: part for part in sharding.parts for parameter in part.cuts}
         self._layout: list[tuple[bool, torch.dtype]] = []
         self._buckets: list[_Bucket] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
@@ -46,8 +61,8 @@ class Gradients:
 
     def begin(self, group: Group) -> None:
         if (layout := self._survey()) != self._layout:  # layers may be frozen or thawed
-            self._layout = layout
             self._build()
+            self._layout = layout
         for parameter in self._parameters:
             parameter.grad = None
         for bucket in self._buckets:
@@ -72,12 +87,24 @@ class Gradients:
             self._send_next()
         return [used for bucket in self._buckets for used in bucket.used]
 
-    def norm(self) -> float:
-        norms: list[Tensor] = []
-        for bucket in self._buckets:  # tensor by tensor: one long sum in fp32 loses digits
-            dtype = torch.promote_types(bucket.flat.dtype, torch.float32)
-            norms += torch._foreach_norm(bucket.views, 2, dtype)
-        return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
+    def owned_square(self) -> float:
+        """This rank's term of the shards' squared norm. It waits for their sums."""
+        assert self._group
+        self._group.catch_up()
+        owned = [view for each in self._buckets if each.exchange for view in each.exchange.owned]
+        return (norm := _norm(owned)) * norm
+
+    def norm(self, sharded_square: float) -> float:
+        replicated = [view for each in self._buckets if not each.exchange for view in each.views]
+        return math.hypot(_norm(replicated), math.sqrt(sharded_square))
+
+    def release(self) -> None:
+        """Shards are about to move, and can use the memory."""
+        for hook in self._hooks:
+            hook.remove()
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._layout, self._buckets, self._hooks = [], [], []
 
     def publish(self, used: Sequence[bool], factor: float) -> None:
         """A parameter that no rank used gets no gradient, so that the optimizer passes it over."""
@@ -92,11 +119,10 @@ class Gradients:
         return [(each.requires_grad, each.dtype) for each in self._parameters]
 
     def _build(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self.release()
         # Gradients tend to arrive in the reverse of the order in which parameters were made.
         trained = [each for each in reversed(self._parameters) if each.requires_grad]
-        self._buckets = [_Bucket(parameters) for parameters in _partition(trained)]
+        self._buckets = [_Bucket(each, self._parts) for each in self._partition(trained)]
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(
                 functools.partial(self._on_gradient, bucket, index)
@@ -137,21 +163,33 @@ class Gradients:
             parameter.grad = None
             if not used:
                 view.zero_()
-        self._group.sum(bucket.flat)
+        if self._parts:
+            self._group.defer(functools.partial(bucket.reduce, self._group))
+        else:
+            bucket.reduce(self._group)
         bucket.sent = True
         self._next += 1
 
+    def _partition(self, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+        filling: dict[tuple[torch.dtype, bool], tuple[list[nn.Parameter], int]] = {}
+        limit = _FIRST_BUCKET_BYTES
+        for parameter in parameters:
+            kind = parameter.dtype, parameter in self._parts
+            members, size = filling.pop(kind, ([], 0))
+            members.append(parameter)
+            size += self._sizes[parameter]
+            if size >= limit:
+                yield members
+                limit = _BUCKET_BYTES
+            else:
+                filling[kind] = members, size
+        yield from (members for members, _ in filling.values())
 
-def _partition(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    filling: dict[torch.dtype, tuple[list[nn.Parameter], int]] = {}
-    limit = _FIRST_BUCKET_BYTES
-    for parameter in parameters:
-        members, size = filling.pop(parameter.dtype, ([], 0))
-        members.append(parameter)
-        size += parameter.nbytes
-        if size >= limit:
-            yield members
-            limit = _BUCKET_BYTES
-        else:
-            filling[parameter.dtype] = members, size
-    yield from (members for members, _ in filling.values())
+
+def _norm(tensors: list[Tensor]) -> float:
+    """Tensor by tensor, as torch clips: one long sum in fp32 loses digits."""
+    norms: list[Tensor] = []
+    for dtype in dict.fromkeys(each.dtype for each in tensors):
+        alike = [each for each in tensors if each.dtype is dtype]
+        norms += torch._foreach_norm(alike, 2, torch.promote_types(dtype, torch.float32))
+    return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import secrets
 import signal
 import sys
+import time
 from typing import NoReturn
 
 from torch import Tensor
@@ -12,7 +16,9 @@ from torch import Tensor
 from trimtab.agent import worker
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.comm.group import Group, Interrupted
-from trimtab.elastic import census, vote
+from trimtab.data import order
+from trimtab.elastic import census, placing, vote
+from trimtab.elastic.balance import Balance
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.seating import Seating
 from trimtab.elastic.vote import Ballot, Tally
@@ -23,29 +29,47 @@ _NONCE_BITS = 32
 
 
 class Member:
-    def __init__(self, replica: Replica, data_digest: int, checkpoint_path: str | None) -> None:
-        self._replica, self._data_digest = replica, data_digest
+    def __init__(
+        self, replica: Replica, batch_size: int, data_digest: int, checkpoint_path: str | None
+    ) -> None:
+        self._replica, self._batch_size, self._data_digest = replica, batch_size, data_digest
         self._checkpoints: Checkpointer | None = None
-        self.seating = Seating(replica.device, on_break=self._abandon_save)
+        self.seating = Seating(replica.device, replica.sharding.width, on_break=self._abandon_save)
         self.session = session = self.seating.session
         if path := session.checkpoint_path or checkpoint_path:
             self._checkpoints = Checkpointer(path, lambda: session.knobs)
             session.saves = self._saves
         self.save_wanted = False  # by the script
+        self.collected: dict[Tensor, Tensor] = {}  # by a census, for this worker's errand
+        self.calls = 0  # that may become errands, since the last commit
         self._total: int | None = None
         self._witnessed = -1
         self._agreed: Tally | None = None  # by the last commit, and not yet acted on
-        self._census = census.Census([])
+        self._census = census.Census()
+        self._counted: Group | None = None  # the group of that census
+        self._balance, self._index = Balance(0, []), 0  # of this worker's replica
         self._rank: int | None = None  # in the last group that was whole
         self._saved_for_sigterm = self._script_ended = self._exiting = False
+        replica.sharding.lockstep.waiting = functools.partial(session.watch.during, waiting=True)
         if self.seating.elastic:
+            session.announce(**replica.sharding.describe_device())
             worker.after_script(self._linger)
-        self._regroup()
+        self.regroup()
 
     @property
     def group(self) -> Group:
         assert self.seating.group, "a step is offered only in a group"
         return self.seating.group
+
+    @property
+    def share(self) -> range:
+        """The positions in the global batch that this worker's replica is to train on."""
+        return order.spans(0, self._balance.shares)[self._index]
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether a sharded model's workers will take another census when they next meet."""
+        return bool(self._replica.sharding.parts) and not self._census.aligned
 
     def reach_step(self, total: int) -> bool:
         """Wait until the next step can be taken. False if there is none to take."""
@@ -53,51 +77,88 @@ class Member:
         self._carry_out_agreement()
         while True:
             if self.seating.group is None:
-                self._regroup()
+                self.regroup()
             if self._replica.state.step >= total or self._census.training_is_over:
                 return False
             if any(each.done for each in self._census.entries):
                 step = self._replica.state.step
                 raise RuntimeError(f"another worker left the training loop at step {step}")
-            if not self.seating.paused:
+            if self.unsettled:
+                self.regroup()
+            elif self.seating.paused:
+                self._wait_for_plan()
+            else:
                 return True
-            self._wait_for_plan()
 
-    def vote(self, weight: float, loss: Tensor | float, redo: bool) -> Tally:
+    def vote(self, weight: float, loss: Tensor | float, began: float, redo: bool) -> Tally:
+        """The first worker of a replica speaks for its samples, and for the time that they took."""
         session, checkpoints, step = self.session, self._checkpoints, self._replica.state.step
         chief = checkpoints if self.group.rank == 0 else None
         plan = session.plan.number if self.seating.elastic else 0
-        used = self._replica.gradients.send_rest()
+        gradients, peers = self._replica.gradients, self._replica.sharding.lockstep.group
+        used, seconds = gradients.send_rest(), [0.0] * len(self._balance.shares)
+        with session.watch.during(waiting=True):
+            self.group.await_device()
+            if peers and peers.rank:
+                weight = loss = 0.0
+            else:
+                seconds[self._index] = time.monotonic() - began
+            square = gradients.owned_square()
+        rewire = bool(peers and peers.broken)
         new_sigterm = session.terminated and not self._saved_for_sigterm
         ballot = Ballot(
             step=step,
             plan=plan,
             plan_squared=plan**2,
             weight=weight,
-            redo=redo or self._replica.gradients.spoilt,
+            square=square,
+            redo=redo or rewire or gradients.spoilt,
+            rewire=rewire,
             leaving=session.terminated,
             halted=self.seating.halted,
             must_save=self.save_wanted or new_sigterm or step + 1 == self._total,
             saving=bool(checkpoints and checkpoints.busy),
+            balance=self.group.rank == 0 and self.seating.elastic and session.knobs.balance,
             save_due=bool(chief and chief.due()),
             request=chief.requested() if chief else 0,
             nonce=secrets.randbits(_NONCE_BITS) if chief else 0,
         )
         with session.watch.during(waiting=True):
-            return vote.cast(self.group, ballot, loss, used)
+            tally = vote.cast(self.group, ballot, loss, used, seconds)
+        if tally.sums.rewire:
+            self._census = dataclasses.replace(self._census, rewire=True)
+        return tally
 
     def commit(self, tally: Tally, factor: float) -> None:
         self._replica.update(self.seating.plan.number, tally.used, factor)
         self.session.step = self._witnessed = self._replica.state.step
-        self._agreed = tally
+        self._agreed, self.calls = tally, 0
+        self._balance.observe(tally.seconds if tally.sums.balance else None)
         self.session.watch.enter(Phase.BETWEEN)
 
     def lose_group(self, cause: Interrupted) -> None:
         self.seating.leave()
+        self._agreed = None
         self._abandon_save()
         if not self.seating.elastic:  # the launcher will restart us all
             raise RuntimeError(f"the connection to another worker broke: {cause}") from cause
         self.session.watch.enter(Phase.BROKEN, waiting=True)
+
+    def regroup(self, purpose: int = 0) -> None:
+        """Return after a census in a whole group, with its state. A spare waits in here."""
+        while True:
+            try:
+                if group := self.seating.find_group():
+                    self._take_census(group, purpose)
+            except Interrupted as cause:
+                self.lose_group(cause)
+                continue
+            if self._script_ended or (group and not self.seating.in_transit):
+                return
+            if group:
+                self._wait_for_plan()
+            else:
+                self._stand_by()
 
     def _carry_out_agreement(self) -> None:
         """Only now, so that what the script does after a commit is part of the state."""
@@ -116,23 +177,8 @@ class Member:
         if tally.common_plan and tally.common_plan > self.seating.plan.number:
             self.seating.leave()
 
-    def _regroup(self) -> None:
-        """Return as a member of a whole group, with its state. A spare waits in here."""
-        while True:
-            try:
-                if not self.seating.elastic:
-                    return self._take_census(self.seating.sit_down())
-                if offer := self.seating.offer():
-                    return self._take_census(self.seating.take(*offer))
-            except Interrupted as cause:
-                self.lose_group(cause)
-                continue
-            if self._script_ended:
-                return None
-            self._stand_by()
-
-    def _take_census(self, group: Group) -> None:
-        replica, session = self._replica, self.session
+    def _take_census(self, group: Group, purpose: int) -> None:
+        replica, seating, session = self._replica, self.seating, self.session
         saved = self._checkpoints.saves().step if self._checkpoints else None
         at_end = replica.lineage is not None and replica.state.step == self._total
         own = census.Entry(
@@ -141,17 +187,27 @@ class Member:
             leader=session.worker.leader,
             done=self._script_ended,
             witnessed=self._witnessed,
-            wants_save=self.seating.paused or at_end,
+            wants_save=(seating.paused or at_end) and group is not self._counted,
             saved_step=-1 if saved is None else saved,
             nonce=secrets.randbits(_NONCE_BITS),
+            purpose=purpose,
+            calls=self.calls,
         )
         session.watch.enter(Phase.RESTORE, waiting=True)
-        self._census = census.take(group, own, replica, self._checkpoints)
-        self._rank, session.step = group.rank, replica.state.step
-        leader = self._census.leader == group.rank
-        session.announce(stage=Stage.MEMBER, group=self.seating.plan.number, leader=leader)
-        chief, wanted = self._census.entries[0], any(e.wants_save for e in self._census.entries)
-        if wanted and replica.state.step > max(chief.saved_step, 0):
+        if replica.sharding.parts:
+            replica.gradients.release()
+        replicas = seating.replicas
+        founders = next(iter(replicas), ())
+        taken = census.take(group, own, replica, self._checkpoints, founders, seating.plan.number)
+        if replica.sharding.parts:
+            self.collected = placing.place(seating, taken, replica)
+        self._census, self._counted, self._rank = taken, group, group.rank
+        self._balance = Balance(self._batch_size, [len(ranks) for ranks in replicas])
+        self._index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
+        session.step, leader = replica.state.step, taken.leader == group.rank
+        session.announce(stage=Stage.MEMBER, group=seating.plan.number, leader=leader)
+        chief, wanted = taken.entries[0], any(each.wants_save for each in taken.entries)
+        if wanted and taken.holders and replica.state.step > max(chief.saved_step, 0):
             self._save(group.rank, group.size, chief.nonce)
 
     def _stand_by(self) -> None:
@@ -172,7 +228,7 @@ class Member:
         session.wait_for_news()
 
     def _wait_for_plan(self) -> None:
-        """In a paused group, whose state the census has begun to save."""
+        """In a group that does not train. If it is paused, the census has begun to save."""
         self.session.watch.enter(Phase.IDLE)
         while not self.seating.has_new_plan:
             if self.session.terminated and self._checkpoints:
@@ -186,10 +242,14 @@ class Member:
         """Stay after the script's end, in case the leader dies before it has saved the result."""
         self._script_ended = True
         seating, session = self.seating, self.session
+        with contextlib.suppress(Interrupted):
+            self._replica.sharding.lockstep.say_goodbye()
         while not (seating.released or seating.halted or session.terminated):
             if seating.offer():
                 seating.leave()
-                self._regroup()
+                self.regroup()
+            elif seating.group and self.unsettled and not seating.in_transit:
+                self.regroup()
             elif session.worker.stage is Stage.DONE or self._is_saving():
                 session.wait_for_news()
             else:
@@ -213,7 +273,7 @@ class Member:
         if not checkpoints or self._rank is None or replica.lineage is None:
             return
         claim = self._census.entries[0].nonce
-        if replica.state.step and checkpoints.mark(claim):
+        if replica.state.step and not replica.sharding.parts and checkpoints.mark(claim):
             self._rank = 0
             self._save(0, 1, secrets.randbits(_NONCE_BITS))
             checkpoints.wait()

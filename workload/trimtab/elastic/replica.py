@@ -1,4 +1,4 @@
-"""This worker's copy of the job's state, and how far it can be trusted."""
+"""This worker's copy of the job's state, or its shard of one, and how far it can be trusted."""
 
 from __future__ import annotations
 
@@ -11,16 +11,21 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trimtab.elastic.gradients import Gradients
+from trimtab.parallel.sharding import Sharding
 from trimtab.state import TrainingState
 
 
 class Replica:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, extras: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        extras: Mapping[str, Any],
+        sharding: Sharding,
     ) -> None:
-        self.model, self.gradients = model, Gradients(model)
-        self.state = TrainingState(model, optimizer, extras)
-        self.device = next(model.parameters()).device
+        self.model, self.sharding, self.device = model, sharding, sharding.device
+        self.gradients = Gradients(model, sharding)
+        self.state = TrainingState(model, optimizer, extras, sharding.stripes)
         # The Plan in which its step was committed; None while it is dirty or has no state. A step
         # that is done again in another group differs by rounding, so the step alone names no state.
         self.lineage: int | None = None
@@ -45,6 +50,10 @@ class Replica:
         self.lineage, self.pristine = None, False
         yield
         self.lineage = lineage
+
+    def release_shards(self) -> None:
+        for part in self.sharding.parts:
+            part.hold(())
 
     def confirm(self) -> None:
         """An update counts once the device has done it. This raises, or hangs, if it cannot."""

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from trimtab import protocol
+from trimtab.agent import worker
+from trimtab.data import order
 from trimtab.data.loader import Loader
+from trimtab.elastic import errands
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.step import Step, Workshop
+from trimtab.parallel.sharding import Sharding
+from trimtab.parallel.splits import Split, VocabularySplit
 from trimtab.session.watch import Phase
 
 Result = TypeVar("Result")
@@ -32,18 +39,25 @@ def join(
     micro_batch_size: int | None = None,
     num_workers: int = 0,
     checkpoint_path: str | None = None,
+    tensor_parallel_size: int | None = None,
+    splits: Sequence[Split | VocabularySplit] | None = None,
+    init: Callable[[nn.Module], object] | None = None,
 ) -> Run:
     """Become a worker of the job, and take on its state. A spare waits in here until it is needed.
 
     `model` is unwrapped and on its device, and `dataset` is map-style. `state` holds whatever else
     has a `state_dict`; its learning-rate schedulers are stepped with the optimizer. A micro-batch
-    is by default a worker's share at the job's full size. A TrainingJob's `checkpoint.path` wins
-    over `checkpoint_path`.
+    is by default a replica's share at the job's full size. A TrainingJob's `checkpoint.path` wins
+    over `checkpoint_path`, and its `tensorParallel.size` over `tensor_parallel_size`.
+
+    With tensor parallelism the model is sharded in place, by `splits` unless its family is known.
+    A model on the meta device gets its values as from `torch.manual_seed(seed); model.apply(init)`.
     """
     _check_model(model)
     if micro_batch_size is not None and micro_batch_size < 1:
         raise ValueError(f"micro_batch_size must be at least 1, not {micro_batch_size}")
-    replica = Replica(model, optimizer, state or {})
+    sharding = Sharding(model, optimizer, _width(tensor_parallel_size), splits, init, seed)
+    replica = Replica(model, optimizer, state or {}, sharding)
     # Before the group forms: the loader's processes must not inherit its sockets.
     loader = Loader(
         dataset,
@@ -54,9 +68,11 @@ def join(
         num_workers=num_workers,
         device=replica.device,
     )
-    data_digest = zlib.crc32(repr((len(dataset), global_batch_size, shuffle, seed)).encode())
-    member = Member(replica, data_digest, checkpoint_path and str(checkpoint_path))
-    micro_batch_size = micro_batch_size or math.ceil(global_batch_size / member.seating.full_size)
+    parts = [(part.name, part.units) for part in sharding.parts]
+    digest = zlib.crc32(repr((len(dataset), global_batch_size, shuffle, seed, parts)).encode())
+    member = Member(replica, global_batch_size, digest, checkpoint_path and str(checkpoint_path))
+    replicas = math.ceil(member.seating.full_size / sharding.width)
+    micro_batch_size = micro_batch_size or math.ceil(global_batch_size / replicas)
     member.session.watch.enter(Phase.START)
     return Run(Workshop(replica, member, loader, global_batch_size, micro_batch_size))
 
@@ -95,13 +111,16 @@ class Run:
             watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
 
     def evaluate(self, function: Callable[[], Result]) -> Result:
-        """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`."""
-        model = self._shop.replica.model
-        modes = [(module, module.training) for module in model.modules()]
+        """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`.
+
+        With tensor parallelism every worker calls it, and after a fault it is called again.
+        """
+        shop = self._shop
+        modes = [(module, module.training) for module in shop.replica.model.modules()]
         try:
             with self._session.watch.during(Phase.EVALUATE), torch.no_grad():
-                model.eval()
-                return function()
+                shop.replica.model.eval()
+                return errands.evaluate(shop.member, shop.replica, function)
         finally:
             for module, training in modes:
                 module.training = training
@@ -117,15 +136,30 @@ class Run:
         def copy(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
+            if value in sharded:
+                return sharded[value]
             key = value.data_ptr(), value.shape, value.stride()  # tied weights stay tied
             if key not in copies:
-                copies[key] = value.to("cpu", copy=True)
+                copies[key] = value.detach().to("cpu", copy=True)
             return copies[key]
 
         with self._session.watch.during(Phase.SAVE):
-            return {
-                name: copy(each) for name, each in self._shop.replica.model.state_dict().items()
-            }
+            sharded = errands.collect(self._shop.member, self._shop.replica)
+            weights = self._shop.replica.model.state_dict(keep_vars=True)
+            return {name: copy(each) for name, each in weights.items()}
+
+
+def _width(asked: int | None) -> int:
+    if asked is not None:
+        order.require_at_least(1, tensor_parallel_size=asked)
+    if protocol.WIDTH_VARIABLE in os.environ:
+        return int(os.environ[protocol.WIDTH_VARIABLE])
+    if (asked or 1) > 1 and worker.running():
+        raise ValueError(
+            f"tensor_parallel_size is {asked}, but the operator must place the replicas: set "
+            "spec.tensorParallel.size in the TrainingJob"
+        )
+    return asked or 1
 
 
 def _check_model(model: nn.Module) -> None:

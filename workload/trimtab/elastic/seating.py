@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
 from collections.abc import Callable
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from trimtab import protocol
 from trimtab.agent import worker
 from trimtab.comm import forming
 from trimtab.comm.group import Group
+from trimtab.data import order
+from trimtab.parallel.layout import Replicas
 from trimtab.protocol import Level, Plan, Stage
 from trimtab.session.session import Session
 from trimtab.session.watch import Phase
@@ -20,17 +25,19 @@ _UNSUPERVISED_TIMEOUT = timedelta(minutes=30)  # as torch's own
 
 
 class Seating:
-    def __init__(self, device: torch.device, on_break: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, width: int, on_break: Callable[[], None]) -> None:
         # Only a worker that the launcher started can be started again on its own.
         self.elastic = worker.running()
         self.plan = Plan(0)  # of the group that was last tried
         self.group: Group | None = None
-        self._device, self._on_break = device, on_break
+        self._device, self._width, self._on_break = device, width, on_break
+        self._subgroups = 0  # formed within the group so far
         self._pod = os.environ.get(protocol.POD_VARIABLE, "")
         self._forming = False
+        self._store: dist.Store
         if self.elastic:
-            self._store = forming.host_store(os.environ[protocol.ADDRESS_VARIABLE])
-            self.session = Session(Level.ELASTIC, self._on_plan, self._store.port)
+            self._store = own = forming.host_store(os.environ[protocol.ADDRESS_VARIABLE])
+            self.session = Session(Level.ELASTIC, self._on_plan, own.port)
         else:
             self.session = Session(Level.MANAGED)
 
@@ -43,6 +50,24 @@ class Seating:
     @property
     def paused(self) -> bool:
         return bool(self.plan.group and self.plan.group.paused)
+
+    @property
+    def in_transit(self) -> bool:
+        """Whether the group only holds the state, and has no replicas that could work with it."""
+        group = self.plan.group
+        return bool(group and (group.donors or (group.paused and self._width > 1)))
+
+    @property
+    def replicas(self) -> Replicas:
+        assert self.group
+        size, planned = self.group.size, self.plan.group
+        if planned and self._width > 1:
+            widths, donors = list(planned.widths), set(planned.donors)
+            ranks = (rank for rank, seat in enumerate(planned.seats) if seat not in donors)
+        else:
+            widths = order.shares(size, math.ceil(size / self._width))
+            ranks = (rank for rank in range(size))
+        return tuple(tuple(itertools.islice(ranks, width)) for width in widths)
 
     @property
     def halted(self) -> bool:
@@ -66,15 +91,49 @@ class Seating:
         rank = plan.rank_of(self._pod, self.session.local_rank) if self._is_new(plan) else None
         return None if rank is None or self.released else (plan, rank)
 
-    def sit_down(self) -> Group:
+    def find_group(self) -> Group | None:
+        """The group that this worker is in; else a new one, if it has a seat."""
+        if self.group is None:
+            self._subgroups = 0
+            if not self.elastic:
+                self._sit_down()
+            elif offer := self.offer():
+                self._take(*offer)
+        return self.group
+
+    def form_replica(self, ranks: tuple[int, ...]) -> Group | None:
+        """Every rank calls it: with its replica's ranks, or with none to stay out."""
+        outer = self.group
+        assert outer
+        self._subgroups += 1
+        if not ranks:
+            outer.nest(None)
+            return None
+        timeout = forming.NO_TIMEOUT if self.elastic else _UNSUPERVISED_TIMEOUT
+        inner = forming.new_group(ranks.index(outer.rank), len(ranks), self._device, timeout)
+        inner.on_poll = outer.on_poll
+        outer.nest(inner)
+        name = f"{self.plan.number}/{self._subgroups}/{ranks[0]}"
+        if inner.size > 1 and self.elastic:
+            forming.meet_at(inner, (self.plan.store_host, self.plan.store_port), name, lambda: None)
+        elif inner.size > 1:
+            inner.connect(dist.PrefixStore(name, self._store))
+        return inner
+
+    def leave(self) -> None:
+        if group := self.group:
+            self.group = None
+            group.close()
+
+    def _sit_down(self) -> None:
         """Form the one group of a job that does not re-form."""
         rank = int(os.environ.get("RANK", 0))
         self.group = forming.new_group(rank, self.full_size, self._device, _UNSUPERVISED_TIMEOUT)
         if self.group.size > 1:
-            forming.meet_by_environment(self.group)
-        return self.group
+            self._store = forming.store_by_environment(rank)
+            self.group.connect(self._store)
 
-    def take(self, plan: Plan, rank: int) -> Group:
+    def _take(self, plan: Plan, rank: int) -> None:
         assert plan.group
         group = forming.new_group(rank, len(plan.group.seats), self._device, forming.NO_TIMEOUT)
         group.on_poll = self.session.watch.tick
@@ -87,12 +146,6 @@ class Seating:
             forming.meet_at(group, address, str(plan.number), self._arrived)
         self._forming = False
         self._arrived()
-        return group
-
-    def leave(self) -> None:
-        if group := self.group:
-            self.group = None
-            group.close()
 
     def _arrived(self) -> None:
         self.session.watch.enter(Phase.RESTORE, waiting=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
@@ -16,6 +18,7 @@ from trimtab.data import order
 from trimtab.data.loader import Loader
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
+from trimtab.parallel.lockstep import Purpose
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -50,8 +53,11 @@ class Step:
     def __init__(self, workshop: Workshop) -> None:
         self.number = workshop.replica.state.step
         self._shop, self._group = workshop, workshop.member.group
-        share = order.shares(workshop.global_batch_size, self._group.size)[self._group.rank]
-        self._sizes = order.split(share, workshop.micro_batch_size)
+        self._share = workshop.member.share
+        self._sizes: list[int] = []
+        self._lockstep = contextlib.ExitStack()
+        self._began = 0.0
+        self._doom: BaseException | None = None
         self._taken = 0
         self._unweighed: int | None = None  # the size of a micro-batch that awaits `backward`
         self._weight = 0.0
@@ -64,19 +70,20 @@ class Step:
         self._entered = self._open = True
         self._shop.replica.keep_buffers()
         self._shop.replica.gradients.begin(self._group)
+        try:
+            self._sizes = order.split(len(self._share), self._agree_on_micro_batch())
+        except (Interrupted, _Redo) as cause:  # only `__exit__` can swallow it
+            self._doom = cause
+        self._began = time.monotonic()
         return self
 
     def micro_batches(self) -> Iterator[Any]:
-        """This worker's share of the global batch, collated, on the model's device."""
+        """This replica's share of the global batch, collated, on the model's device."""
         self._require_open("micro_batches")
         if self._taken:
             raise RuntimeError("micro_batches() can be read only once in a step")
-        shop, group = self._shop, self._group
-        batches = shop.loader.micro_batches(
-            self.number, group.rank, group.size, shop.micro_batch_size
-        )
-        for batch in batches:
-            group.check()
+        for batch in self._shop.loader.read(self.number, self._share.start, self._sizes):
+            self._group.check()
             self._require_weighed()
             self._taken, self._unweighed = self._taken + 1, batch.size
             yield batch.data
@@ -100,7 +107,8 @@ class Step:
         self._group.check()
         if weight:  # else every label is masked, and the mean is NaN
             # The total weight is known only after the vote. This is it, unless weights are given.
-            scaled = loss * (weight / self._shop.global_batch_size)
+            width = len(self._shop.replica.sharding.lockstep.ranks) or 1
+            scaled = loss * (weight / self._shop.global_batch_size / width)
             self._shop.replica.gradients.backward(scaled, last=self._taken == len(self._sizes))
             self._weight += weight
             self._loss = self._loss + loss.detach().double().reshape(()) * weight
@@ -112,12 +120,13 @@ class Step:
             raise RuntimeError("commit() came before the last micro-batch; samples would be lost")
         self._require_weighed()
         shop, self._voted = self._shop, True
-        tally = shop.member.vote(self._weight, self._loss, redo=False)
+        self._lockstep.close()
+        tally = shop.member.vote(self._weight, self._loss, self._began, redo=False)
         if tally.sums.redo:
             raise _Redo
         total = tally.sums.weight
         scale = shop.global_batch_size / total if total else 0.0
-        norm = shop.replica.gradients.norm() * scale
+        norm = shop.replica.gradients.norm(tally.sums.square) * scale
         if not math.isfinite(norm + tally.loss):
             self._redo_once()
         clip = 1.0 if max_grad_norm is None else min(max_grad_norm / (norm + _CLIP_EPSILON), 1.0)
@@ -133,12 +142,17 @@ class Step:
         trace: TracebackType | None,
     ) -> bool:
         shop, began_update, self._open = self._shop, not self._open, False
+        error = self._doom or error
+        self._lockstep.close()
         try:
             if began_update:
                 return False
             shop.replica.restore_buffers()
-            if isinstance(error, torch.OutOfMemoryError) and self._shrink_micro_batch():
-                shop.member.vote(0.0, 0.0, redo=True)
+            too_large = isinstance(error, torch.OutOfMemoryError) and self._shrink_micro_batch()
+            if too_large or (isinstance(error, Interrupted) and self._only_replica_broke()):
+                if peers := shop.replica.sharding.lockstep.group:
+                    peers.interrupt()  # they wait for this worker in the middle of a pass
+                shop.member.vote(0.0, 0.0, self._began, redo=True)
                 return True
             if isinstance(error, Interrupted):
                 raise error
@@ -151,7 +165,22 @@ class Step:
         finally:
             shop.replica.gradients.end()
 
+    def _agree_on_micro_batch(self) -> int:
+        shop, sharding = self._shop, self._shop.replica.sharding
+        if sharding.parts:
+            if shop.member.unsettled or shop.member.group is not self._group:
+                raise _Redo  # a fault struck in an evaluation after this step was offered
+            together = sharding.lockstep.together(Purpose.STEP, shop.micro_batch_size)
+            shop.micro_batch_size = self._lockstep.enter_context(together)
+        return shop.micro_batch_size
+
+    def _only_replica_broke(self) -> bool:
+        """As it does when a peer runs out of memory. If the peer is dead, the vote will fail."""
+        return not (self._group.broken or self._voted)
+
     def _require_open(self, method: str) -> None:
+        if self._doom:
+            raise self._doom
         if not self._open or self._voted:
             raise RuntimeError(f"step.{method}() belongs inside `with step:`, before the commit")
 

@@ -2,6 +2,7 @@
 
 It goes in waves. Each receiver of a wave has donors of its own, and is a donor in the next, so a
 whole job is filled from one copy in a logarithmic number of waves. Every rank makes every call.
+A receiver gets no tensor-parallel shards here: resharding brings them.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from trimtab.comm import messages
 from trimtab.comm.group import Group
 from trimtab.elastic.replica import Replica
 from trimtab.state import Capture
@@ -23,15 +25,18 @@ _ALIGNMENT = 16  # donors' buffers may differ, so no element may come from two o
 
 def copy_state(group: Group, replica: Replica, holders: Sequence[int], lineage: int) -> None:
     own = replica.state.capture() if group.rank in holders else None
-    skeleton = _broadcast(group, own.skeleton if own else b"", holders[0])
-    layouts = gather(group, [_layout(own) if own else 0])
+    first = own.skeleton if own and group.rank == holders[0] else b""
+    skeleton = messages.gather_bytes(group, first)[holders[0]]
+    layouts = messages.gather(group, [_layout(own) if own else 0])
     donors = [rank for rank in holders if layouts[rank] == layouts[holders[0]]]
     if own and group.rank in donors:
-        _fill(group, [each.tensor.detach().contiguous() for each in own.slices.values()], donors)
+        _fill(group, [each.contiguous() for each in _replicated(own)], donors)
         return
     with replica.changing(lineage), torch.no_grad():
+        if not own:
+            replica.release_shards()
         capture = replica.state.prepare(skeleton)
-        targets = [each.tensor.detach() for each in capture.slices.values()]
+        targets = _replicated(capture)
         dense = [each.contiguous() for each in targets]
         _fill(group, dense, donors)
         for target, filled in zip(targets, dense, strict=True):
@@ -40,22 +45,8 @@ def copy_state(group: Group, replica: Replica, holders: Sequence[int], lineage: 
         replica.state.adopt(capture)
 
 
-def gather(group: Group, row: Sequence[int]) -> list[list[int]]:
-    """Every rank's row of integers."""
-    table = torch.zeros(group.size, len(row), dtype=torch.int64, device=group.device)
-    table[group.rank] = torch.tensor(row)
-    group.sum(table)
-    group.finish()
-    return table.tolist()
-
-
-def _broadcast(group: Group, data: bytes, root: int) -> bytes:
-    [size] = gather(group, [len(data)])[root]
-    own = bytearray(data if group.rank == root else size)
-    box = torch.frombuffer(own, dtype=torch.uint8).to(group.device)
-    group.sum(box)
-    group.finish()
-    return bytes(box.tolist())
+def _replicated(capture: Capture) -> list[Tensor]:
+    return [each.tensor.detach() for each in capture.slices.values() if not each.stripes]
 
 
 def _layout(capture: Capture) -> int:

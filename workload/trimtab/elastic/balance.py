@@ -1,0 +1,50 @@
+"""Share the global batch among replicas by their speed. Pure, so that all ranks decide alike."""
+
+from __future__ import annotations
+
+import heapq
+import statistics
+from collections.abc import Sequence
+
+_WINDOW = 8  # steps, in every one of which new shares must have promised a gain
+_LEAST_GAIN, _LEAST_SECONDS = 0.05, 0.01
+
+
+class Balance:
+    def __init__(self, total: int, widths: Sequence[int]) -> None:
+        self.shares = self._by_width = allocate(total, [1 / width for width in widths])
+        self._window: list[Sequence[float]] = []
+
+    def observe(self, seconds: Sequence[float] | None) -> None:
+        """Take each replica's working time in a committed step, or None to follow widths alone."""
+        if seconds is None:
+            self.shares, self._window = self._by_width, []
+        elif all(self.shares) and all(seconds):
+            self._window.append([s / n for s, n in zip(seconds, self.shares, strict=True)])
+        if len(self._window) < _WINDOW:
+            return
+        window, self._window = self._window, []
+        costs = [statistics.median(each) for each in zip(*window, strict=True)]
+        proposal = allocate(sum(self.shares), costs)
+        times = [(_duration(self.shares, each), _duration(proposal, each)) for each in window]
+        if all(old - new >= max(_LEAST_GAIN * old, _LEAST_SECONDS) for old, new in times):
+            self.shares = proposal
+
+
+def allocate(total: int, costs: Sequence[float]) -> list[int]:
+    """The shares with which the slowest ends soonest. Each gets a sample, to be measured by."""
+    if total <= len(costs):
+        return [int(index < total) for index in range(len(costs))]
+    spare, speed = total - 2 * len(costs), sum(1 / cost for cost in costs)
+    shares = [max(1, int(spare / cost / speed)) for cost in costs]  # safely below the answer
+    ends = [((shares[index] + 1) * cost, index) for index, cost in enumerate(costs)]
+    heapq.heapify(ends)
+    for _ in range(total - sum(shares)):
+        index = ends[0][1]
+        shares[index] += 1
+        heapq.heapreplace(ends, ((shares[index] + 1) * costs[index], index))
+    return shares
+
+
+def _duration(shares: Sequence[int], costs: Sequence[float]) -> float:
+    return max(share * cost for share, cost in zip(shares, costs, strict=True))

@@ -1,0 +1,106 @@
+"""What keeps the workers of one replica computing the same thing: collectives, and randomness."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from trimtab.comm import messages
+from trimtab.comm.group import Group
+
+_SEEDS = 1 << 62
+
+
+class Purpose(enum.IntEnum):
+    STEP = 1
+    EVALUATE = 2
+    STATE_DICT = 3
+    END = 4
+
+    def __str__(self) -> str:
+        names = "in a step", "in run.evaluate()", "in run.state_dict()", "at the script's end"
+        return names[self - 1]
+
+
+class Lockstep:
+    def __init__(self, device: torch.device) -> None:
+        self.group: Group | None = None
+        self.ranks: tuple[int, ...] = ()  # of its workers, in the job's group
+        self.waiting: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self._device = device
+        self._active = self._diverged = False
+        self._seed = 0
+
+    @contextlib.contextmanager
+    def together(self, purpose: Purpose, limit: int = 0) -> Iterator[int]:
+        """Begin the same work as the peers, with one seed. Gives the least of their limits."""
+        if self._active:
+            raise RuntimeError(f"a sharded model cannot be {purpose} before the step's commit")
+        assert self.group
+        with self.waiting():
+            purposes, limits, seeds = zip(
+                *messages.gather(self.group, [purpose, limit, self._draw()]), strict=True
+            )
+        if others := set(purposes) - {purpose}:
+            raise RuntimeError(
+                f"this worker is {purpose}, and another of its replica is {Purpose(min(others))}: "
+                "with tensor parallelism, every worker must make the same calls"
+            )
+        self._seed = seeds[0] + self.ranks[0]  # replicas must not drop the same activations
+        self.converge()
+        self._active = True
+        try:
+            yield min(limits)
+        finally:
+            self._active = False
+
+    def say_goodbye(self) -> None:
+        """Fail a peer that waits for this worker in `together`. It does not wait for an answer."""
+        if self.group and not self.group.broken:
+            messages.start_gather(self.group, [Purpose.END, 0, 0])
+
+    @property
+    def peers(self) -> Group:
+        if not (self._active and self.group):
+            raise RuntimeError(
+                "this model is sharded: call it inside `with step:`, or through run.evaluate()"
+            )
+        return self.group
+
+    def sum(self, tensor: Tensor) -> None:
+        with self.waiting():
+            self.peers.sum(tensor)
+            self.peers.order()
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        with self.waiting():
+            gathered = self.peers.gather(tensor)
+            self.peers.order()
+        return gathered
+
+    def diverge(self) -> None:
+        """Activations are sharded from here on, so each worker needs dropout masks of its own.
+
+        The seed comes from torch's generator, which activation checkpointing rewinds.
+        """
+        if not self._diverged:
+            self._diverged, self._seed = True, self._draw()
+            self._reseed(self._seed - 1 - self.peers.rank)
+
+    def converge(self) -> None:
+        """Activations are replicated from here on, so all workers need the same masks."""
+        self._diverged, self._seed = False, hash((self._seed, 1)) % _SEEDS
+        self._reseed(self._seed)
+
+    def _draw(self) -> int:
+        return int(torch.randint(_SEEDS, (), device="cpu"))
+
+    def _reseed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(seed)
