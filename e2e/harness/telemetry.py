@@ -62,10 +62,13 @@ class Exporter:
             lambda: self._prometheus.query(f'e2e_exporter_revision{{id="{self._revision}"}}'),
         )
 
+    def gpu_uuid(self, gpu: int) -> str:
+        return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self._node}/{gpu}')}"
+
     def _name(self, metric: str, gpu: int, **extra: str) -> str:
         labels = {
             "gpu": str(gpu),
-            "UUID": f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self._node}/{gpu}')}",
+            "UUID": self.gpu_uuid(gpu),
             "device": f"nvidia{gpu}",
             "modelName": "NVIDIA H100 80GB HBM3",
             "Hostname": self._node,

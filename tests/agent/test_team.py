@@ -7,7 +7,18 @@ import pytest
 from trimtab.agent import team as module
 from trimtab.agent.messages import Beat
 from trimtab.agent.team import Team
-from trimtab.protocol import Group, Knobs, Level, Pace, Plan, Report, Stage, WorkerReport
+from trimtab.protocol import (
+    Cause,
+    Failure,
+    Group,
+    Knobs,
+    Level,
+    Pace,
+    Plan,
+    Report,
+    Stage,
+    WorkerReport,
+)
 
 GROUPED = Plan(2, ("pod",), group=Group(1, 2, 1), knobs=Knobs(start_timeout=100))
 
@@ -73,3 +84,15 @@ def test_a_worker_that_stands_by_hides_no_hang(clock):
     beat(team, 1, stage=Stage.STANDBY)
     clock.now += 30
     assert team.amend(Report()).quiet_seconds == 30
+
+
+def test_a_seat_keeps_its_gpu_and_its_crashes_until_a_worker_has_lasted(clock):
+    team = team_of_two(GROUPED)
+    beat(team, 1, gpu="GPU-1")
+    team.empty(101, Failure(Cause.DEVICE, "ECC"))
+    team.fill(1, pid=102, rank=1, born=2)
+    assert team.amend(Report()).workers[1] == WorkerReport(born=2, crashes=1, gpu="GPU-1")
+    for seconds, crashes in [(200, 1), (200, 0)]:
+        clock.now += seconds
+        beat(team, 1)
+        assert team.amend(Report()).workers[1].crashes == crashes

@@ -24,6 +24,10 @@ def limits(text):
     return job(container=f"resources: {{limits: {{{text}}}}}")
 
 
+def parallel(fields, processes="processesPerNode: 4"):
+    return job(spec=f"nodes: 2, tensorParallel: {{{fields}}}, {processes}")
+
+
 def env(value):
     return job(container=f"env: [{{name: X, value: {value}}}]")
 
@@ -93,6 +97,9 @@ GOOD = {
     "several documents": f"---\n# nothing\n---\n{CONFIG_MAP}---\n{job()}---\n",
     "List": as_list(CONFIG_MAP, job()),
     "long name": job(metadata=f"name: {'a' * 250}.v2"),
+    "two replicas in a pod": parallel("size: 2, minSize: 2"),
+    "a replica across pods": parallel("size: 8, minSize: 6, domainLabel: nvidia.com/gpu.clique"),
+    "workers known only at the start": parallel("size: 3", processes=""),
     "whole float": job(spec="nodes: 2.0"),
     "quantities": limits('cpu: 1e-1, memory: 1e9, a.b/c: "8", a.b/d: 500m, a.b/e: 1.5Gi'),
     "nulls": job(spec="nodes: 2, spares: null, checkpoint: null", container="args: null"),
@@ -138,6 +145,15 @@ BAD = {
         "Auto or Recommend or Disabled",
     ),
     "duration": (job(spec="nodes: 2, schedulingTimeout: 1d"), "spec.schedulingTimeout", "30m"),
+    "minSize above size": (parallel("size: 2, minSize: 3"), "spec.tensorParallel", "lower it"),
+    "replica wider than a pod": (parallel("size: 8"), "spec", "tensorParallel.domainLabel"),
+    "replicas leave a rest": (parallel("size: 3"), "spec", "must divide processesPerNode"),
+    "replica wider than the job": (parallel("size: 16, domainLabel: a"), "spec", "nodes times"),
+    "domain label": (
+        parallel("size: 4, domainLabel: a=b"),
+        "spec.tensorParallel.domainLabel",
+        "the key of a label",
+    ),
     "capital in the name": (job(metadata="name: GPT"), "metadata.name", "lower-case"),
     "overlong name": (job(metadata=f"name: {'a' * 254}"), "metadata.name", "at most 253"),
     "label value": (job(metadata="name: a, labels: {a: b c}"), "metadata.labels", "letters"),

@@ -118,7 +118,8 @@ async def test_an_ecc_error_in_prometheus_cordons_in_one_patch(cluster, tmp_path
     assert patch["metadata"]["labels"] == {CORDONED_LABEL: "true"}
     record = json.loads(patch["metadata"]["annotations"][RECORD_ANNOTATION])
     assert record["cordon"].pop("since")
-    assert record == {"version": 1, "cordon": {"evidence": evidence}, "handled": ["G/ecc=1"]}
+    cordon = {"evidence": evidence, "faults": {"G/ecc=1": evidence}}
+    assert record == {"version": 1, "cordon": cordon, "handled": ["G/ecc=1"]}
 
     await fleet.run_pass()
     await fleet.run_pass()
@@ -219,3 +220,13 @@ async def test_an_error_does_not_end_the_loop(cluster, monkeypatch):
         assert not loop.done()
         await asyncio.sleep(0.01)
     loop.cancel()
+
+
+async def test_jobs_are_woken_for_a_repair_under_a_standing_cordon(cluster, readings):
+    fleet, sources = cluster.fleet(), frozenset({"GPU-1/ecc"})
+    readings["a"] = Reading((Fault("GPU-1/ecc=1", "ECC"),), sources=sources)
+    await fleet.run_pass()
+    assert (fleet.gpu_faults("a"), fleet.gpu_faults("b")) == ({"GPU-1": "ECC"}, None)
+    readings["a"], changes = Reading(sources=sources), cluster.changes
+    await fleet.run_pass()
+    assert (fleet.gpu_faults("a"), cluster.cordoned, cluster.changes) == ({}, "a", changes + 1)

@@ -97,3 +97,22 @@ def test_network_policy_opens_only_declared_ports():
     assert closed["spec"]["ingress"] == [own_pods], "a rule with no ports would open them all"
     assert opened["spec"]["ingress"] == [own_pods, {"ports": [{"port": 53, "protocol": "UDP"}]}]
     assert closed["metadata"]["name"] != opened["metadata"]["name"]
+
+
+def test_pods_keep_to_domains_on_top_of_the_templates_own_affinity():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    own = {"key": "pool", "operator": "In", "values": ["a"]}
+    plain = job(
+        affinity={"nodeAffinity": {required: {"nodeSelectorTerms": [{"matchExpressions": [own]}]}}}
+    )
+    spec = plain.spec.to_wire() | {"tensorParallel": {"size": 2, "domainLabel": "rack"}}
+    made = pod(plain.model_copy(update={"spec": type(plain.spec).model_validate(spec)}))
+    affinity = made["spec"]["affinity"]
+    (term,) = affinity["nodeAffinity"][required]["nodeSelectorTerms"]
+    assert term["matchExpressions"] == [own, {"key": "rack", "operator": "Exists"}]
+    (wish,) = affinity["podAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert wish["podAffinityTerm"]["topologyKey"] == "rack"
+    selector = wish["podAffinityTerm"]["labelSelector"]["matchLabels"]
+    assert selector.items() <= made["metadata"]["labels"].items()
+    assert agent_config(made["spec"]["containers"][0]).width == 2
+    assert made["metadata"]["annotations"] != pod(plain)["metadata"]["annotations"], "its revision"

@@ -12,6 +12,7 @@ from trimtab_operator.policy.quarantine import (
     Record,
     decide,
     fault_of,
+    gpu_faults,
     parse_record,
 )
 from trimtab_operator.policy.signals import Fault, Reading
@@ -65,6 +66,9 @@ class World:
 
     def fault(self, name):
         return fault_of(self.nodes[name], self.memories.get(name, Memory()), self.settings)
+
+    def gpus(self, name):
+        return gpu_faults(self.nodes[name], self.memories.get(name, Memory()), self.settings)
 
     @property
     def cordoned(self):
@@ -237,3 +241,35 @@ def test_a_shared_xid_blames_neither_its_first_node_nor_its_last(mode):
     world.see(a=STALE_XID, b=xid())
     assert (world.cordoned, world.fault("b")) == ("", None)
     assert world.events == [("a", Reason.SHARED), ("b", Reason.SHARED)]
+
+
+def ecc_on(*gpus):
+    faults = tuple(Fault(f"{gpu}/ecc=1", f"ECC on {gpu}") for gpu in gpus)
+    return Reading(faults, sources=frozenset({"GPU-1/ecc", "GPU-2/ecc"}))
+
+
+def test_each_gpu_is_marked_until_it_is_seen_repaired():
+    world = World()
+    world.see(a=ecc_on("GPU-1"))
+    world.see(a=ecc_on("GPU-1", "GPU-2"))
+    world.restart()
+    world.see(a=None)
+    assert world.gpus("a") == {"GPU-1": "ECC on GPU-1", "GPU-2": "ECC on GPU-2"}
+    world.see(a=ecc_on("GPU-2"))
+    assert (list(world.gpus("a")), world.cordoned) == (["GPU-2"], "a")
+
+
+def test_a_gpu_is_marked_without_a_cordon_but_not_once_it_is_waved_through():
+    world = World(budget=1)
+    world.see(a=ecc_on("GPU-1"), b=ecc_on("GPU-1"))
+    assert (list(world.gpus("b")), world.cordoned) == (["GPU-1"], "a")
+    world.set("a", unschedulable=False)
+    world.see(a=ecc_on("GPU-1"))
+    assert world.gpus("a") is None
+
+
+def test_a_persons_cordon_and_a_gpu_with_no_uuid_concern_the_whole_node():
+    world = World()
+    world.set("a", unschedulable=True)
+    world.see(a=ecc_on("GPU-1"), b=ecc_on("GPU-1", "GPU 3"))
+    assert [(bool(world.fault(name)), world.gpus(name)) for name in "ab"] == [(True, None)] * 2

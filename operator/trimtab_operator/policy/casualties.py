@@ -93,8 +93,9 @@ def _cut_off(draft: Draft, known: dict[Seat, WorkerReport]) -> list[Loss]:
         return []  # it is too early to say on which side these are
     outside = {pod for pod, _ in reaching}
     inside = {pod for (pod, _), w in known.items() if w.tried == draft.status.plan.number} - outside
+    smaller = inside if 0 < len(inside) < len(outside) else outside
     message = "{} is cut off from its peers"
     return [
         Loss(pod, Problem("Partitioned", message.format(draft.describe(pod))), Blame.NODE)
-        for pod in sorted(min(outside, inside or outside, key=len))
+        for pod in sorted(smaller)
     ]

@@ -108,5 +108,5 @@ class Liveness:
 
 
 def _has_finished(report: Report) -> bool:
-    stages = {worker.stage for worker in report.workers} - {Stage.STANDBY}
+    stages = {worker.stage for worker in report.workers} - {Stage.STANDBY, Stage.DOWN}
     return report.state is State.SUCCEEDED or stages == {Stage.DONE}

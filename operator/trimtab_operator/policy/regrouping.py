@@ -175,11 +175,11 @@ def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = F
 
 
 def _decision(why: Problem, wanted: Lineup) -> tuple[str, Problem]:
-    doing = "holding the state on" if wanted.paused else "going on with"
-    who = (
-        wording.widths(wanted.widths)
-        if wanted.widths
-        else wording.count(len(wanted.seats), "worker")
-    )
-    action = "Reshard" if wanted.widths else "Regroup"
-    return action, Problem(why.reason, f"{why.message}; {doing} {who}")
+    workers = wording.count(len(wanted.seats), "worker")
+    if wanted.widths:
+        action, outcome = "Reshard", f"going on with {wording.widths(wanted.widths)}"
+    elif wanted.paused:
+        action, outcome = "Regroup", f"holding the state on {workers}"
+    else:
+        action, outcome = "Regroup", f"going on with {workers}"
+    return action, Problem(why.reason, f"{why.message}; {outcome}")

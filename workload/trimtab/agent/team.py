@@ -143,10 +143,11 @@ class Team:
         """Kill what is due. Returns the local ranks that are to be started anew."""
         now, surplus, due = time.monotonic(), self.surplus, []
         for local_rank, seat in self._seats.items():
-            if self.regroups and (hang := self._hang(seat, self._lines.get(local_rank), now)):
+            line = self._lines.get(local_rank)
+            if self.regroups and (hang := self._hang(seat, line, now)):
                 self.empty(seat.pid, hang)
-            if seat.rank in surplus and local_rank not in self._lines:
-                seat.kill_at = now
+            if seat.rank in surplus and (not line or line.report.pace is Pace.LATE):
+                seat.kill_at = now  # any other exits by itself
             if seat.respawning or (seat.kill_at > now and not seat.emptied):
                 continue
             if _has_processes(seat.pid):
