@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _REFUSAL_SECONDS = 5.0  # before a pod that was refused is offered again
 _WRITES_PER_JOB = 16
-_GOOD_NEWS = {"Start", "Finish", "Suspend", "Resume"}
+_GOOD_NEWS = {"Start", "Finish", "Suspend", "Resume", "ReleaseGpu"}
 
 
 @dataclass
@@ -119,6 +119,8 @@ class Cluster:
             down=unready or name in self._leases.lapsed,
             fault=self._fleet.fault(name),
             cordoned=node.get("spec", {}).get("unschedulable", False),
+            gpu_faults=self._fleet.gpu_faults(name),
+            labels=node.get("metadata", {}).get("labels") or {},
         )
 
     async def _create_pod(self, job: TrainingJob, action: CreatePod) -> None:
