@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from tests.elastic.scenario import ANYONE, LEADER, journal, note
 from trimtab.checkpoint import writing
+from trimtab.checkpoint.folder import MANIFEST
 from trimtab.comm.gloo import GlooGroup
 from trimtab.comm.group import Interrupted
 from trimtab.elastic import gradients, transfer, vote
@@ -155,6 +156,7 @@ _ACTIONS = {
     "miss": _miss,
     "hold": _hold,
     "await request": lambda: _until(lambda: _member.session.knobs.checkpoint_request),
+    "await checkpoint": lambda: _until(lambda: any(Path().glob(f"saved/*/{MANIFEST}"))),
     "await sigterm": lambda: _until(lambda: _member.session.terminated),
     "dawdle": _dawdle,
     "await break": _await_break,

@@ -30,7 +30,7 @@ class Job(Run):
 
         self.wait_for(fired, f"fault {number}")
 
-    def succeed(self, restarts=0):
+    def succeed(self, restarts=0, rolled_back=False):
         """Wait for the end, and check all that every job must get right."""
         status, scenario = self.wait(), self.scenario
         assert (status.phase, self.process.returncode) == (Phase.SUCCEEDED, 0)
@@ -39,7 +39,7 @@ class Job(Run):
         assert status.restarts == restarts
         steps = scenario.steps if scenario.break_after is None else scenario.break_after + 1
         assert_trained(self.folder, steps)
-        if not restarts:
+        if not (restarts or rolled_back):
             assert_no_step_lost(self.folder)
         return status
 
@@ -56,7 +56,7 @@ def assert_trained(folder, steps):
         assert commit["loss"] == pytest.approx(truth.losses[step], abs=1e-9)
         assert commit["norm"] == pytest.approx(truth.norms[step], abs=1e-9)
     for entry in journal(folder, "evaluation"):
-        assert entry["loss"] == pytest.approx(truth.evaluations[entry["steps"] - 1], abs=1e-9)
+        assert entry["loss"] == pytest.approx(truth.evaluations[entry["steps"]], abs=1e-9)
     leaders = [(commit["plan"], commit["step"]) for commit in commits if commit["leader"]]
     assert len(leaders) == len(set(leaders))
 

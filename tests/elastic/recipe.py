@@ -107,7 +107,7 @@ class Truth(typing.NamedTuple):
 def oracle(steps):
     """The same training in one plain process."""
     (model, optimizer, scheduler), data = build(), dataset()
-    losses, norms, evaluations = [], [], []
+    losses, norms, evaluations = [], [], [evaluate(model)]
     for step in range(steps):
         optimizer.zero_grad()
         loss = model(default_collate([data[i] for i in indices(step)]))

@@ -29,12 +29,15 @@ def main():
     )
     note("join")
 
+    def measure():
+        note("evaluation", steps=faults.steps_done(), loss=recipe.evaluate(model))
+
     def evaluate():
         reach("evaluate")
         faults.await_full_size(scenario.short_until)
-        note("evaluation", steps=faults.steps_done(), loss=recipe.evaluate(model))
+        measure()
 
-    run.evaluate(lambda: recipe.evaluate(model))  # a joiner does this while the others train
+    run.evaluate(measure)  # a joiner does this while the others train
     for step in run.steps(scenario.steps):
         with step:
             place, samples = faults.where() | {"step": step.number}, []

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
-from tests.managed.ranks import launch
+from tests.ranks import launch
 from trimtab.checkpoint import checkpointer
 from trimtab.checkpoint.folder import CheckpointError, Folder
 from trimtab.managed.run import manage

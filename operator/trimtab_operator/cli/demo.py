@@ -13,13 +13,13 @@ from typing import Annotated
 import typer
 
 from trimtab_operator.api.job import Metadata, TrainingJob
-from trimtab_operator.api.spec import Checkpoint, Spec
+from trimtab_operator.api.spec import Checkpoint, Spec, TensorParallel
 from trimtab_operator.api.status import Phase, Status
 from trimtab_operator.cli.demo_display import Display
 from trimtab_operator.cli.run import conclude
 from trimtab_operator.local import machine
 
-_WORKERS = 3
+_REPLICAS, _WIDTH = 2, 2
 _VICTIM = 0  # the leader, which also hosts the rendezvous store
 _SMALLEST_TEXT = 1024
 _STARTED = re.compile(r"\[rank (\d+)\] pid (\d+) has joined")
@@ -31,10 +31,10 @@ def demo(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Your own text to train on."),
     ] = None,
-    steps: Annotated[int, typer.Option(min=20, help="How long to train.")] = 1500,
+    steps: Annotated[int, typer.Option(min=20, help="How long to train.")] = 900,
     out: Annotated[Path | None, typer.Option(help="Keep logs and checkpoints here.")] = None,
 ) -> None:
-    """Train a small GPT on this machine, kill one of its workers, and watch it recover."""
+    """Train a small GPT on this machine, kill one of its workers, and watch it reshard."""
     if not importlib.util.find_spec("torch"):
         raise machine.LocalError("the demo needs torch: install Trimtab with its `all` extra")
     if data and data.stat().st_size < _SMALLEST_TEXT:
@@ -59,8 +59,9 @@ def _job(checkpoints: Path, data: Path | None, steps: int) -> TrainingJob:
         "env": [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}],  # the nodes would share one GPU
     }
     spec = Spec(
-        nodes=_WORKERS,
-        min_nodes=_WORKERS - 1,
+        nodes=_REPLICAS,
+        processes_per_node=_WIDTH,
+        tensor_parallel=TensorParallel(size=_WIDTH, min_size=1),
         checkpoint=Checkpoint(path=str(checkpoints)),
         template={"spec": {"containers": [container]}},
     )

@@ -57,7 +57,7 @@ class Group(abc.ABC):
             if self._broken:
                 self._abort()
 
-    def nest(self, inner: Group | None) -> None:
+    def nest(self, inner: Group) -> None:
         """Have a subgroup break with this one, and close the last."""
         if self._inner:
             self._inner.close()

@@ -33,7 +33,7 @@ class Balance:
 
 def allocate(total: int, costs: Sequence[float]) -> list[int]:
     """The shares with which the slowest ends soonest. Each gets a sample, to be measured by."""
-    if total <= len(costs):
+    if total <= len(costs) or not costs:
         return [int(index < total) for index in range(len(costs))]
     spare, speed = total - 2 * len(costs), sum(1 / cost for cost in costs)
     shares = [max(1, int(spare / cost / speed)) for cost in costs]  # safely below the answer

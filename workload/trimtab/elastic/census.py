@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import zlib
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.comm import messages
-from trimtab.comm.group import Group
+from trimtab.comm.group import Group, Interrupted
 from trimtab.elastic import transfer
 from trimtab.elastic.replica import Replica
 from trimtab.parallel import layout
@@ -34,9 +35,7 @@ class Entry:
     # Read from rank 0 alone:
     saved_step: int
     nonce: int
-    # If its script is in a call that needs other workers' shards:
-    purpose: int = 0
-    calls: int = 0  # how many such it has made since it witnessed a commit
+    call: int = 0  # names the call that its script is in, if that needs other workers' shards
     # From its replica:
     step: int = _NO_STATE
     lineage: int = _NO_STATE
@@ -69,7 +68,7 @@ class Census:
     @property
     def aligned(self) -> bool:
         """Whether all scripts are known to be at the same place, so that replicas can form."""
-        astray = self.rewire or any(each.newcomer or each.purpose for each in self.entries)
+        astray = self.rewire or any(each.newcomer or each.call for each in self.entries)
         return not astray and len({each.done for each in self.entries}) <= 1
 
 
@@ -99,9 +98,19 @@ def take(
         saved = checkpoints.saves().step if checkpoints else None
         own = dataclasses.replace(own, saved_step=_NO_STATE if saved is None else saved)
         census = _count(group, own, replica)
+    _refuse_false_ends(census, own)
     if 0 < len(holders := census.holders) < group.size:
         transfer.copy_state(group, replica, holders, census.entries[holders[0]].lineage)
     return census
+
+
+def _refuse_false_ends(census: Census, own: Entry) -> None:
+    """If steps must be done again, a script that has ended has to start again too."""
+    step = census.entries[census.holders[0]].step if census.holders else math.inf
+    if own.done and own.witnessed > step:
+        raise RuntimeError(f"a shard of step {own.witnessed} was lost after this script had ended")
+    if any(each.done and each.witnessed > step for each in census.entries):
+        raise Interrupted("a worker that has ended must start again")
 
 
 def _count(group: Group, own: Entry, replica: Replica) -> Census:

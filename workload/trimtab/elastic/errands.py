@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from trimtab.comm.group import Interrupted
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
 from trimtab.parallel import reshard
+from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
 from trimtab.session.watch import Phase
 
@@ -18,43 +20,46 @@ Result = TypeVar("Result")
 
 
 def evaluate(member: Member, replica: Replica, function: Callable[[], Result]) -> Result:
-    def in_replica() -> Result:
+    def work(lending: Lending | None) -> Result:
         member.session.watch.enter(Phase.EVALUATE)
-        with replica.sharding.lockstep.together(Purpose.EVALUATE):
-            result = function()
-            replica.sharding.lockstep.peers.confirm()
-        return result
+        with lending.on_demand() if lending else contextlib.nullcontext():
+            return function()
 
-    if not replica.sharding.parts:
-        return function()
-    return _run(member, replica, Purpose.EVALUATE, in_replica)
+    return _run(member, replica, Purpose.EVALUATE, work) if replica.sharding.parts else function()
 
 
 def collect(member: Member, replica: Replica) -> dict[Tensor, Tensor]:
     """Whole copies of the sharded parameters, on the CPU."""
     lockstep, parts = replica.sharding.lockstep, replica.sharding.parts
 
-    def in_replica() -> dict[Tensor, Tensor]:
-        copies, member.collected = member.collected, {}
-        if not copies:
-            with lockstep.together(Purpose.STATE_DICT), lockstep.waiting():
-                for part in parts:
-                    held = tuple(part.table[rank] for rank in lockstep.ranks)
-                    copies |= reshard.collect(lockstep.peers, part, held, range(len(held)))
+    def work(lending: Lending | None) -> dict[Tensor, Tensor]:
+        copies: dict[Tensor, Tensor] = {}
+        for part in parts:
+            if lending:
+                copies |= lending.borrow(part)
+                continue
+            held = tuple(part.table[rank] for rank in lockstep.ranks)
+            with lockstep.waiting():
+                copies |= reshard.collect(lockstep.peers, part, held, range(len(held)))
         return copies
 
-    return _run(member, replica, Purpose.STATE_DICT, in_replica) if parts else {}
+    return _run(member, replica, Purpose.STATE_DICT, work) if parts else {}
 
 
-def _run(member: Member, replica: Replica, purpose: Purpose, work: Callable[[], Result]) -> Result:
-    member.calls += 1
-    step = replica.state.step
+def _run(
+    member: Member, replica: Replica, purpose: Purpose, work: Callable[[Lending | None], Result]
+) -> Result:
+    lockstep, step, call = replica.sharding.lockstep, replica.state.step, member.name_call(purpose)
+    lockstep.require_idle(purpose)
     while True:
-        if member.seating.group is None or member.unsettled:
-            member.regroup(purpose)
+        apart = member.seating.group is None or member.unsettled
+        lending = member.regroup(call) if apart else None
         if replica.state.step < step:
             raise RuntimeError(f"a shard of step {step} was lost while this worker was {purpose}")
         try:
-            return work()
+            with lending or contextlib.nullcontext(), lockstep.together(purpose):
+                result = work(lending)
+                lockstep.peers.confirm()
+            return result
         except Interrupted as cause:
             member.lose_group(cause)

@@ -9,6 +9,7 @@ import secrets
 import signal
 import sys
 import time
+import zlib
 from typing import NoReturn
 
 from torch import Tensor
@@ -22,6 +23,8 @@ from trimtab.elastic.balance import Balance
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.seating import Seating
 from trimtab.elastic.vote import Ballot, Tally
+from trimtab.parallel.lending import Lending
+from trimtab.parallel.lockstep import Purpose
 from trimtab.protocol import Saves, Stage
 from trimtab.session.watch import Phase
 
@@ -40,8 +43,7 @@ class Member:
             self._checkpoints = Checkpointer(path, lambda: session.knobs)
             session.saves = self._saves
         self.save_wanted = False  # by the script
-        self.collected: dict[Tensor, Tensor] = {}  # by a census, for this worker's errand
-        self.calls = 0  # that may become errands, since the last commit
+        self._calls = 0  # that need other workers' shards, since the last commit
         self._total: int | None = None
         self._witnessed = -1
         self._agreed: Tally | None = None  # by the last commit, and not yet acted on
@@ -132,7 +134,7 @@ class Member:
     def commit(self, tally: Tally, factor: float) -> None:
         self._replica.update(self.seating.plan.number, tally.used, factor)
         self.session.step = self._witnessed = self._replica.state.step
-        self._agreed, self.calls = tally, 0
+        self._agreed, self._calls = tally, 0
         self._balance.observe(tally.seconds if tally.sums.balance else None)
         self.session.watch.enter(Phase.BETWEEN)
 
@@ -144,17 +146,29 @@ class Member:
             raise RuntimeError(f"the connection to another worker broke: {cause}") from cause
         self.session.watch.enter(Phase.BROKEN, waiting=True)
 
-    def regroup(self, purpose: int = 0) -> None:
-        """Return after a census in a whole group, with its state. A spare waits in here."""
+    def name_call(self, purpose: Purpose) -> int:
+        """A number, not 0, that is the same on workers that are at one place in their script."""
+        self._calls += 1
+        return 1 + zlib.crc32(repr((purpose, self._witnessed, self._calls)).encode())
+
+    def regroup(self, call: int = 0) -> Lending | None:
+        """Return after a census in a whole group, with its state. A spare waits in here.
+
+        A worker whose replica is not in the same call gets the means to do without it.
+        """
         while True:
             try:
                 if group := self.seating.find_group():
-                    self._take_census(group, purpose)
+                    strays = self._take_census(group, call)
+                    if group.rank in strays:
+                        return Lending(group, self._replica.sharding)
+                    if strays:
+                        Lending(group, self._replica.sharding).serve()
             except Interrupted as cause:
                 self.lose_group(cause)
                 continue
             if self._script_ended or (group and not self.seating.in_transit):
-                return
+                return None
             if group:
                 self._wait_for_plan()
             else:
@@ -177,7 +191,7 @@ class Member:
         if tally.common_plan and tally.common_plan > self.seating.plan.number:
             self.seating.leave()
 
-    def _take_census(self, group: Group, purpose: int) -> None:
+    def _take_census(self, group: Group, call: int) -> list[int]:
         replica, seating, session = self._replica, self.seating, self.session
         saved = self._checkpoints.saves().step if self._checkpoints else None
         at_end = replica.lineage is not None and replica.state.step == self._total
@@ -190,8 +204,7 @@ class Member:
             wants_save=(seating.paused or at_end) and group is not self._counted,
             saved_step=-1 if saved is None else saved,
             nonce=secrets.randbits(_NONCE_BITS),
-            purpose=purpose,
-            calls=self.calls,
+            call=call,
         )
         session.watch.enter(Phase.RESTORE, waiting=True)
         if replica.sharding.parts:
@@ -199,8 +212,7 @@ class Member:
         replicas = seating.replicas
         founders = next(iter(replicas), ())
         taken = census.take(group, own, replica, self._checkpoints, founders, seating.plan.number)
-        if replica.sharding.parts:
-            self.collected = placing.place(seating, taken, replica)
+        strays = placing.place(seating, taken, replica.sharding) if replica.sharding.parts else []
         self._census, self._counted, self._rank = taken, group, group.rank
         self._balance = Balance(self._batch_size, [len(ranks) for ranks in replicas])
         self._index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
@@ -209,6 +221,7 @@ class Member:
         chief, wanted = taken.entries[0], any(each.wants_save for each in taken.entries)
         if wanted and taken.holders and replica.state.step > max(chief.saved_step, 0):
             self._save(group.rank, group.size, chief.nonce)
+        return strays
 
     def _stand_by(self) -> None:
         """Wait a moment, with no group. A worker that is not needed never returns to its script."""

@@ -101,14 +101,11 @@ class Seating:
                 self._take(*offer)
         return self.group
 
-    def form_replica(self, ranks: tuple[int, ...]) -> Group | None:
-        """Every rank calls it: with its replica's ranks, or with none to stay out."""
+    def form_replica(self, ranks: tuple[int, ...]) -> Group:
+        """Every rank calls it, with the ranks that it is to work with."""
         outer = self.group
         assert outer
         self._subgroups += 1
-        if not ranks:
-            outer.nest(None)
-            return None
         timeout = forming.NO_TIMEOUT if self.elastic else _UNSUPERVISED_TIMEOUT
         inner = forming.new_group(ranks.index(outer.rank), len(ranks), self._device, timeout)
         inner.on_poll = outer.on_poll

@@ -1,7 +1,7 @@
 """Train the small GPT of `gpt_ddp` in Trimtab's Elastic loop.
 
 The same file runs under plain `python`, under torchrun, and as a TrainingJob. As a TrainingJob it
-loses no step when a worker or a node dies.
+loses no step when a worker or a node dies, and with `tensorParallel` the model is sharded.
 """
 
 import argparse
@@ -14,7 +14,16 @@ import torch
 import trimtab
 from trimtab.examples.gpt_ddp import GPT, load_text
 
-CONTEXT = 64
+CONTEXT, HEADS = 64, 4
+
+
+def splits(model: GPT, heads: int) -> list[trimtab.Split | trimtab.VocabularySplit]:
+    head_size = model.tokens.embedding_dim // heads
+    return [
+        trimtab.Split("blocks.*", ["qkv"], "out", unit=head_size, sizes=["heads"]),
+        trimtab.Split("blocks.*", ["up"], "down"),
+        trimtab.VocabularySplit("tokens", "head"),
+    ]
 
 
 def main() -> None:
@@ -31,13 +40,18 @@ def main() -> None:
     gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
     torch.manual_seed(0)
-    model = GPT(CONTEXT, args.width, layers=2).to(device, getattr(torch, args.dtype))
+    model = GPT(CONTEXT, args.width, layers=2, heads=HEADS).to(device, getattr(torch, args.dtype))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     windows = load_text(args.data).unfold(0, CONTEXT + 1, step=1)
 
     run = trimtab.join(
-        model, optimizer, windows, global_batch_size=args.batch, state={"lr": scheduler}
+        model,
+        optimizer,
+        windows,
+        global_batch_size=args.batch,
+        state={"lr": scheduler},
+        splits=splits(model, HEADS),
     )
     print(f"pid {os.getpid()} has joined")
     for step in run.steps(args.steps):

@@ -60,6 +60,7 @@ class Cutter:
             )
         part = self._part(name, inputs // split.unit, module)
         part.cuts[row.weight] = Cut(dim, inputs, split.unit)
+        part.layers.append(row)
         layers.make_row(row, self._lockstep)
         grouped: dict[Cut, list[nn.Module]] = {}
         for column in split.columns:
@@ -161,6 +162,7 @@ def _column_cut(name: str, layer: Any, inputs: int, unit: int) -> Cut:
 
 
 def _cut_outputs(layer: Any, part: Part, cut: Cut) -> None:
+    part.layers.append(layer)
     part.cuts[layer.weight] = cut
     if layer.bias is not None:
         part.cuts[layer.bias] = replace(cut, dim=0)

@@ -97,7 +97,11 @@ def make_embedding(layer: Any, part: Part, lockstep: Lockstep) -> None:
 
 def make_head(layer: nn.Module, part: Part, lockstep: Lockstep) -> None:
     """Its logits are whole on every worker, so the model's own loss works on them."""
-    layer.register_forward_hook(lambda _, __, logits: _gather(logits, part, lockstep))
+
+    def gather(_layer: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+        return logits if lockstep.peers.size == 1 else _gather(logits, part, lockstep)
+
+    layer.register_forward_hook(gather)
 
 
 def _is_transposed(layer: nn.Module) -> bool:

@@ -39,8 +39,6 @@ class Lockstep:
     @contextlib.contextmanager
     def together(self, purpose: Purpose, limit: int = 0) -> Iterator[int]:
         """Begin the same work as the peers, with one seed. Gives the least of their limits."""
-        if self._active:
-            raise RuntimeError(f"a sharded model cannot be {purpose} before the step's commit")
         assert self.group
         with self.waiting():
             purposes, limits, seeds = zip(
@@ -58,6 +56,12 @@ class Lockstep:
             yield min(limits)
         finally:
             self._active = False
+
+    def require_idle(self, purpose: Purpose) -> None:
+        if self._active:
+            raise RuntimeError(
+                f"a sharded model cannot be {purpose} during an evaluation, or before a commit"
+            )
 
     def say_goodbye(self) -> None:
         """Fail a peer that waits for this worker in `together`. It does not wait for an answer."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +43,7 @@ class Part:
     def __init__(self, name: str, units: int, optimizer: torch.optim.Optimizer) -> None:
         self.name, self.units = name, units
         self.cuts: dict[nn.Parameter, Cut] = {}
+        self.layers: list[nn.Module] = []
         self.scopes: list[nn.Module] = []  # the modules that expect it whole when initialised
         self.fitters: list[Callable[[], None]] = []  # make those work with what is held
         self.table: Table = (self.whole,)  # what each rank of the group holds
@@ -80,7 +82,24 @@ class Part:
                     state = self._optimizer.state[parameter]
                     state[key] = _restripe(state[key], old, new)
                 _replace_data(parameter, _restripe(parameter, old, new))
-        self.table, self.rank = (units,), 0
+        self._fit((units,), 0)
+
+    @contextlib.contextmanager
+    def standing_in(self, weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """Work with whole weights for a while. The optimizer must not."""
+        shards, place = [each.detach() for each in self.cuts], (self.table, self.rank)
+        try:
+            for parameter in self.cuts:
+                _replace_data(parameter, weights[parameter].to(parameter.device))
+            self._fit((self.whole,), 0)
+            yield
+        finally:
+            for parameter, shard in zip(self.cuts, shards, strict=True):
+                _replace_data(parameter, shard)
+            self._fit(*place)
+
+    def _fit(self, table: Table, rank: int) -> None:
+        self.table, self.rank = table, rank
         for fit in self.fitters:
             fit()
 

@@ -7,10 +7,9 @@ hold. So wherever a fault strikes, each survivor has valid units, and no unit is
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trimtab.comm import messages
 from trimtab.comm.group import Group
@@ -35,7 +34,13 @@ def reshard(group: Group, part: Part, held: Table, replicas: Replicas) -> None:
     part.table, part.rank = wanted, group.rank
 
 
-def collect(group: Group, part: Part, held: Table, ranks: Sequence[int]) -> dict[Tensor, Tensor]:
+def collect(
+    group: Group,
+    part: Part,
+    held: Table,
+    ranks: Sequence[int],
+    shards: Mapping[nn.Parameter, Tensor] | None = None,
+) -> dict[Tensor, Tensor]:
     """Give each of these ranks whole copies of the part's parameters, on the CPU."""
     copies: dict[Tensor, Tensor] = {}
     for first in range(0, len(ranks), _COLLECTORS_AT_ONCE):
@@ -46,17 +51,15 @@ def collect(group: Group, part: Part, held: Table, ranks: Sequence[int]) -> dict
             for move in layout.fetch(rank, part.whole, held, _neighbours(rank, group.size))
         ]
         for parameter, cut in part.cuts.items():
-            arrivals = _trade(group, [(parameter, cut)], moves, held)
+            shard, own = shards[parameter] if shards else parameter, cut.stripes(held[group.rank])
+            pieces = [(run, piece) for _, run, piece in _trade(group, [(shard, cut)], moves, held)]
             if group.rank in batch:
-                own, whole = cut.stripes(part.held), cut.stripes(part.whole)
-                copy = torch.empty(whole.shape(parameter), dtype=parameter.dtype, device="cpu")
-                pieces = [(run, piece) for _, run, piece in arrivals]
-                for run, piece in (
-                    *zip(own.held, own.views(parameter, own.held), strict=True),
+                copies[parameter] = copy = shard.new_empty(own.shape(shard), device="cpu")
+                for run, piece in [
                     *pieces,
-                ):
+                    *zip(own.held, own.views(shard, own.held), strict=True),
+                ]:
                     copy.narrow(cut.dim, run.start, len(run)).copy_(piece)
-                copies[parameter] = copy
     return copies
 
 
