@@ -3,12 +3,14 @@
 import argparse
 import sys
 
-from benchmarks import calm, overhead, recovery, restart
+from benchmarks import calm, overhead, recovery, resharding, restart, smollm2
 
 BENCHMARKS = {
     "restart": restart.measure,
     "recovery": recovery.measure,
     "overhead": overhead.measure,
+    "resharding": resharding.measure,
+    "smollm2": smollm2.measure,
     "calm": calm.measure,
 }
 

@@ -43,6 +43,12 @@ def started(command: Sequence[object], folder: Path, **variables: str) -> Iterat
         psutil.wait_procs(tree, timeout=2)
 
 
+def complete(command: Sequence[object], folder: Path) -> None:
+    with started(command, folder) as process:
+        if process.wait():
+            raise RuntimeError(f"the job failed; see {folder}")
+
+
 def trimtab_run(arguments: Sequence[object], folder: Path, **spec: object) -> list[object]:
     container = {"name": "trainer", "command": ["python", *map(str, arguments)]}
     job = {
@@ -66,6 +72,7 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def peak_megabytes(pid: int) -> float:
+def megabytes(pid: int, field: str = "VmHWM") -> float:
+    """By default, its peak resident memory."""
     with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024e-6
+        return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024e-6

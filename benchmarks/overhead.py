@@ -43,7 +43,5 @@ def _run(workload: str, more: Sequence[str], saves: bool = False, **spec: object
         if saves:
             spec["checkpoint"] = {"path": str(folder / "checkpoints"), "interval": "1h"}
         arguments = ["-m", f"benchmarks.workloads.{workload}", folder, *more]
-        with jobs.started(jobs.trimtab_run(arguments, folder, **spec), folder) as run:
-            if run.wait():
-                raise RuntimeError(f"the job failed; see {folder}")
+        jobs.complete(jobs.trimtab_run(arguments, folder, **spec), folder)
         return Journal(folder).read()

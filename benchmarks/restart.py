@@ -25,7 +25,7 @@ def measure() -> Iterator[Figure]:
         command = jobs.trimtab_run([*SCRIPT, folder], folder, nodes=WORKERS, checkpoint=checkpoint)
         with jobs.started(command, folder) as run:
             warm = Figure("Trimtab: SIGKILL to a step on all ranks", _kills(Journal(folder)), "s")
-            agents = [jobs.peak_megabytes(agent.pid) for agent in run.children()]
+            agents = [jobs.megabytes(agent.pid) for agent in run.children()]
     yield warm
     yield Figure("torchrun's time over Trimtab's", [cold.value / warm.value], "x", at_least=5)
     yield Figure("agent: peak resident memory", agents, "MB", at_most=60)

@@ -9,15 +9,16 @@ from benchmarks.workloads.faults import allow_hang
 from benchmarks.workloads.model import GLOBAL_BATCH, dataset, model_and_optimizer
 
 
-def train(step: trimtab.Step, model) -> int:
-    """Returns this worker's samples."""
-    samples = 0
+def train(step: trimtab.Step, model) -> None:
     with step:
         for text in step.micro_batches():
             step.backward(model(text))
-            samples += len(text)
         step.commit()
-    return samples
+
+
+def widths(run: trimtab.Run) -> str:
+    """Such as 4+3. Scripts have no need of them, so they are not public."""
+    return "+".join(str(len(ranks)) for ranks in run._shop.member.seating.replicas)
 
 
 def main(folder: Path) -> None:
@@ -25,10 +26,11 @@ def main(folder: Path) -> None:
     journal, (model, optimizer) = Journal(folder), model_and_optimizer()
     # One micro-batch at any size, as for the peers.
     sizes = {"global_batch_size": GLOBAL_BATCH, "micro_batch_size": GLOBAL_BATCH}
-    for step in trimtab.join(model, optimizer, dataset(), **sizes).steps(10**9):
-        samples = train(step, model)
+    run = trimtab.join(model, optimizer, dataset(), **sizes)
+    for step in run.steps(10**9):
+        train(step, model)
         if step.committed:
-            journal.add(step=step.number, world=GLOBAL_BATCH // samples)
+            journal.add(step=step.number, world=len(widths(run).split("+")))
 
 
 if __name__ == "__main__":

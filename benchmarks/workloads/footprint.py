@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import trimtab
-from benchmarks.jobs import peak_megabytes
+from benchmarks.jobs import megabytes
 from benchmarks.journal import Journal
 from benchmarks.workloads.elastic import train
 from benchmarks.workloads.model import GLOBAL_BATCH, batch, dataset, model_and_optimizer
@@ -32,7 +32,7 @@ def main(folder: Path, loop: str) -> None:
             parallel(batch(data, number, dist.get_rank(), dist.get_world_size())).backward()
             optimizer.step()
         dist.destroy_process_group()
-    Journal(folder).add(megabytes=peak_megabytes(os.getpid()))
+    Journal(folder).add(megabytes=megabytes(os.getpid()))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ def model_and_optimizer(width: int = 256) -> tuple[GPT, torch.optim.Optimizer]:
     return model, torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
 
 
-def dataset() -> Tensor:
+def dataset(context: int = CONTEXT) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(VOCABULARY, (1000 * GLOBAL_BATCH, CONTEXT + 1), generator=generator)
+    return torch.randint(VOCABULARY, (1000 * GLOBAL_BATCH, context + 1), generator=generator)
 
 
 def batch(data: Tensor, step: int, rank: int, world: int) -> Tensor:

@@ -26,6 +26,17 @@ def timed(function: Callable[[], object], times: int = 1) -> float:
     return (time.monotonic() - began) / times
 
 
+def take_turns(
+    journal: Journal, plain: Callable[[], None], ours: Callable[[], None], blocks: int
+) -> None:
+    turns = {"plain": plain, "trimtab": ours}
+    for block in range(-1, blocks):  # the first warms up
+        order = sorted(turns, reverse=block % 2 == 1)
+        times = {name: timed(turns[name], STEPS_IN_A_BLOCK) for name in order}
+        if dist.get_rank() == 0 and block >= 0:
+            journal.add(kind="step", **times)
+
+
 def main(folder: Path) -> None:
     dist.init_process_group("gloo")
     journal, data, rank, world = Journal(folder), dataset(), dist.get_rank(), dist.get_world_size()
@@ -45,13 +56,7 @@ def main(folder: Path) -> None:
         state = {"model": weights, "optimizer": moments}
         pending.append(dcp.async_save(state, checkpoint_id=folder / f"plain-{len(pending)}"))
 
-    turns = {"plain": plain_step, "trimtab": lambda: train(next(steps), model)}
-    for block in range(-1, BLOCKS):  # the first warms up
-        order = sorted(turns, reverse=block % 2 == 1)
-        times = {name: timed(turns[name], STEPS_IN_A_BLOCK) for name in order}
-        if rank == 0 and block >= 0:
-            journal.add(kind="step", **times)
-
+    take_turns(journal, plain_step, lambda: train(next(steps), model), BLOCKS)
     pending, offered = [], []
     for number in range(SAVES):
         plain = timed(plain_save)

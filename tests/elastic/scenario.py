@@ -25,6 +25,7 @@ class Scenario:
     break_after: int | None = None  # a step's number
     save_after: tuple[int, ...] = ()
     bug_in: int | None = None
+    slow_rank: int | None = None
     short_until: int = 0  # lost workers come back only once so many steps are committed
 
     def write(self, folder):

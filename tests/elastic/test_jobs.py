@@ -59,6 +59,13 @@ def test_a_suspended_job_resumes_at_another_size_and_outlives_all_its_workers(tm
     assert newest.name in skip.message
 
 
+def test_a_slow_worker_gets_fewer_samples_of_the_same_batch(tmp_path):
+    with Job(tmp_path, Scenario(33, slow_rank=1), processesPerNode=2) as job:
+        job.succeed()
+    shares = [len(each["samples"]) for each in job.journal("samples") if each["rank"] == 1]
+    assert shares[0] == 5 and min(shares) < 4
+
+
 def test_a_bug_fails_the_job_with_its_traceback(tmp_path):
     spec = {"processesPerNode": 2, "remediation": {"maxRetries": 1}}
     with Job(tmp_path, Scenario(5, bug_in=2), **spec) as job:

@@ -1,5 +1,7 @@
 """The script of the jobs under test. It works in a folder that has a `Scenario`."""
 
+import time
+
 import torch
 
 import trimtab
@@ -45,6 +47,8 @@ def main():
                 samples += batch["index"].tolist()
                 if step.number == scenario.bug_in and place["rank"] == 0:
                     batch["no such key"]
+                if place["rank"] == scenario.slow_rank:
+                    time.sleep(0.05 * len(batch["index"]))
                 step.backward(model(batch), weight=recipe.count_labels(batch))
             note("samples", samples=samples, **place)
             step.commit(max_grad_norm=recipe.MAX_NORM)
