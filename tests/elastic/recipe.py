@@ -16,7 +16,7 @@ _VOCABULARY, _WIDTH = 9, 6
 
 SPLITS = [
     trimtab.Split("attention", ["q", "k", "v"], "out", unit=2),
-    trimtab.Split("mlps.*", ["gate_and_up"], "down"),
+    trimtab.Split("mlps.*", ["gate_and_up"], "down", fused="stacked"),
     trimtab.VocabularySplit("embedding", "head"),
 ]
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import (
     GPT2LMHeadModel,
+    GPTNeoXForCausalLM,
     LlamaForCausalLM,
     MistralForCausalLM,
     Qwen2ForCausalLM,
@@ -19,13 +20,21 @@ _COMMON = {"vocab_size": TOKENS, "bos_token_id": 1, "eos_token_id": 1, "initiali
 _LLAMA = {"hidden_size": 36, "intermediate_size": 22, "num_hidden_layers": 2, "pad_token_id": 9}
 _LLAMA |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 4}
 _GPT2 = {"n_embd": 20, "n_head": 5, "n_layer": 2, "n_positions": 8}
+_NEOX = {"hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 2}
 FAMILIES = {
     "llama": (LlamaForCausalLM, _LLAMA | {"tie_word_embeddings": True}),
     "mistral": (MistralForCausalLM, _LLAMA | {"num_key_value_heads": 1}),
     "qwen2": (Qwen2ForCausalLM, _LLAMA | {"num_key_value_heads": 9}),
     "qwen3": (Qwen3ForCausalLM, _LLAMA),
+    "neox": (GPTNeoXForCausalLM, _NEOX | {"num_attention_heads": 4, "rotary_pct": 0.5}),
     "gpt2": (GPT2LMHeadModel, _GPT2 | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
     "gpt2 with dropout": (GPT2LMHeadModel, _GPT2 | {"attn_pdrop": 0.5, "resid_pdrop": 0.5}),
+}
+SPLITS = {
+    "neox": [
+        trimtab.Split("*.layers.*.attention", ["query_key_value"], "dense", 4, fused="interleaved"),
+        trimtab.Split("*.layers.*.mlp", ["dense_h_to_4h"], "dense_4h_to_h"),
+    ]
 }
 DATA = torch.randint(TOKENS, (20, 8), generator=torch.Generator().manual_seed(0))
 

@@ -47,7 +47,8 @@ def join(model, optimizer=torch.optim.SGD, size=2, **options):
         ([Split("mlps.*", "gate_and_up", "down")], "must be lists of names"),
         ([Split("mlps.*", ["gate_and_up"], "down", unit=2)], "does not divide the 7 inputs"),
         ([Split("mlps.*", ["gate_and_up"], "down", unit=7)], "set it to 1 or less"),
-        ([Split("mlps.*", ["gate_and_up"], "down", sizes=["n"])], "mlps.0.n is None"),
+        ([Split("mlps.*", ["gate_and_up"], "down", 1, ["n"], "stacked")], "mlps.0.n is None"),
+        ([Split("mlps.*", ["gate_and_up"], "down")], "is 2 layers in one. Pass fused="),
         ([Split("", ["attention.k"], "mlps.0.down")], "neither a multiple nor"),
         ([Split("", ["attention.k"], "attention.out")], "num_key_value_groups"),
         ([Split("", ["attention"], "rare")], "only a plain nn.Linear"),
@@ -77,6 +78,19 @@ def test_optimizers_that_are_not_elementwise(optimizer):
 
 def test_an_unknown_optimizer_that_is_elementwise_is_accepted():
     assert join(recipe.Model(), Lion, splits=recipe.SPLITS).is_leader
+
+
+def test_shards_cannot_be_saved_or_averaged_by_mistake(tmp_path):
+    model = models.build("llama")
+    with pytest.raises(ValueError, match=r"extras\.average.* is shaped like a sharded weight"):
+        join(models.build("llama"), state={"average": torch.optim.swa_utils.AveragedModel(model)})
+    run = join(torch.compile(model))
+    with pytest.raises(RuntimeError, match=r"take its weights from run\.state_dict"):
+        model.save_pretrained(tmp_path)
+    weights = {name.removeprefix("_orig_mod."): each for name, each in run.state_dict().items()}
+    model.save_pretrained(tmp_path, state_dict=weights)
+    saved = type(model).from_pretrained(tmp_path).state_dict()
+    models.assert_close(saved, models.build("llama").state_dict())
 
 
 def test_a_meta_model_must_be_initialised_wholly_and_layer_by_layer():

@@ -151,7 +151,7 @@ class TrainingState:
             return _distribute(capture.slices[name].tensor, patterns.get(name))
 
         tree = map_leaves(fill, theirs.tree)
-        weights = self._model.state_dict()  # for its keys, and its modules' versions
+        weights = self._model.state_dict(keep_vars=True)  # for its keys, and its modules' versions
         weights.update({key: tree["model"][_plain(key)] for key in weights})
         self._model.load_state_dict(weights)
         for name, parameter in self._parameters().items():
@@ -218,6 +218,7 @@ class TrainingState:
 
         tree = map_leaves(extract, tree)
         stripes = self._stripes()
+        _refuse_shadows(tensors, stripes)
         specs = {name: _spec(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
         requires_grad = {name: each.requires_grad for name, each in self._parameters().items()}
         return Skeleton(tree, specs, ties, requires_grad), tensors
@@ -328,6 +329,18 @@ def _require_match(theirs: dict[str, str], ours: dict[str, str]) -> None:
             f"there and {ours.get(name, 'absent')} here"
             + (f"; {len(others)} more differ: {reprlib.repr(others)}" if others else "")
         )
+
+
+def _refuse_shadows(tensors: Mapping[str, Tensor], stripes: Mapping[Tensor, Stripes]) -> None:
+    """Extras are replicated, so one worker's copy of its shard would overwrite the others'."""
+    matrices = [(tensor, each) for tensor, each in stripes.items() if tensor.ndim > 1]
+    shapes = {shape for tensor, each in matrices for shape in (tensor.shape, each.shape(tensor))}
+    for name, tensor in tensors.items():
+        if name.startswith("extras.") and tensor.shape in shapes:
+            raise StateError(
+                f"{name} is shaped like a sharded weight, and state= cannot hold shards: keep "
+                "averages of the weights outside it, from run.state_dict()"
+            )
 
 
 def _spec(tensor: Tensor, stripes: Stripes | None) -> Spec:

@@ -3739,12 +3739,12 @@ spec:
                     type: string
                   minSize:
                     description: The fewest workers on which a replica trains on; by default, size.
-                    maximum: 1024
+                    maximum: 128
                     minimum: 1
                     type: integer
                   size:
                     description: The workers of a healthy replica.
-                    maximum: 1024
+                    maximum: 128
                     minimum: 1
                     type: integer
                 required:

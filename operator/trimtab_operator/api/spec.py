@@ -49,10 +49,10 @@ class Remediation(Model):
 class TensorParallel(Model):
     """How trimtab.join spreads one copy of the model over several workers."""
 
-    size: int = Field(ge=1, le=1024)
+    size: int = Field(ge=1, le=128)
     """The workers of a healthy replica."""
 
-    min_size: int | None = Field(default=None, ge=1, le=1024)
+    min_size: int | None = Field(default=None, ge=1, le=128)
     """The fewest workers on which a replica trains on; by default, size."""
 
     domain_label: str | None = Field(default=None, max_length=317, pattern=LABEL_KEY)

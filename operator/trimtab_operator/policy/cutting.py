@@ -1,7 +1,7 @@
 """Cut a row of workers into tensor-parallel replicas."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trimtab_operator.policy.group import Replica, Seat
@@ -33,7 +33,8 @@ class Cutter:
     """
 
     def __init__(self, widths: Widths, old: Sequence[Replica], pack: bool) -> None:
-        self._widths, self._pack, self._old = widths, pack, set(old)
+        self._widths, self._pack = widths, pack
+        self._old_widths: dict[Hashable, int] = dict(enumerate(map(len, old)))
         self._homes = {seat: index for index, replica in enumerate(old) for seat in replica}
 
     def cut(self, row: Sequence[Seat]) -> tuple[Score, list[Replica]]:
@@ -41,8 +42,7 @@ class Cutter:
         best: list[tuple[Score, int]] = [((0, 0, 0, 0, 0), 0)]
         for end in range(1, len(row) + 1):
             options = [(best[end - 1][0], 0)]
-            for width in range(self._widths.least, min(self._widths.full, end) + 1):
-                score = self._score(tuple(row[end - width : end]))
+            for width, score in self._scores(row[max(end - self._widths.full, 0) : end]):
                 options.append((add(best[end - width][0], score), width))
             best.append(max(options, key=lambda option: option[0]))
         replicas, end = [], len(row)
@@ -52,10 +52,17 @@ class Cutter:
             end -= width or 1
         return best[-1][0], replicas[::-1]
 
-    def _score(self, replica: Replica) -> Score:
-        packed = self._pack and len(replica) == self._widths.full
-        together = max(Counter(map(self._home, replica)).values())
-        return len(replica), -1, packed, replica in self._old, together
+    def _scores(self, seats: Sequence[Seat]) -> Iterator[tuple[int, Score]]:
+        """For each width that a replica may have, the score of one on the last of these seats."""
+        homes: Counter[Hashable] = Counter()
+        together = 0
+        for width, seat in enumerate(reversed(seats), start=1):
+            homes[home := self._home(seat)] += 1
+            together = max(together, homes[home])
+            if width >= self._widths.least:
+                packed = self._pack and width == self._widths.full
+                unchanged = self._old_widths.get(home) == together == width
+                yield width, (width, -1, packed, unchanged, together)
 
     def _home(self, seat: Seat) -> Hashable:
         """Its old replica, or else the part of its pod that a healthy replica would take."""

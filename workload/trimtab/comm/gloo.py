@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import time
@@ -18,9 +19,6 @@ from trimtab.protocol import ADDRESS_VARIABLE
 _MESH_TIMEOUT = timedelta(seconds=60)  # every rank has arrived by then
 _POLL = timedelta(seconds=0.1)
 _DRAIN_SECONDS = 1.0
-
-# Backends with an operation that never noticed its socket closing. Freeing one would block.
-_wedged: list[Any] = []
 
 
 class GlooGroup(Group):
@@ -52,7 +50,9 @@ class GlooGroup(Group):
         deadline = time.monotonic() + _DRAIN_SECONDS
         while not all(work.is_completed() for work in self._pending):
             if time.monotonic() > deadline:
-                _wedged.append((self._backend, self._pending))
+                # An operation never noticed its socket closing. Freeing the backend would block,
+                # even at the interpreter's exit, so it gets a reference that nothing can drop.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._backend, self._pending)))
                 return
             time.sleep(0.001)
 

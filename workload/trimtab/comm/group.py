@@ -88,6 +88,9 @@ class Group(abc.ABC):
         self, outgoing: Tensor, to: Sequence[int], incoming: Tensor, from_: Sequence[int]
     ) -> None:
         """Start to send `to[r]` elements to each rank r, and to receive `from_[r]` from it."""
+        if self.size == 1:
+            incoming.copy_(outgoing)
+            return
         options = dist.distributed_c10d.AllToAllOptions()
         options.timeout = self._timeout
         with self._guarded():

@@ -15,6 +15,17 @@ _POLL_SECONDS = 50e-6
 
 
 class NcclGroup(Group):
+    def interrupt(self) -> None:
+        """Communicators that are aborted one after the other can wait for each other for ever."""
+        backend = None if self._broken or not self._inner else self._backend
+        if backend:
+            backend._group_start()
+        try:
+            super().interrupt()
+        finally:
+            if backend:
+                backend._group_end()
+
     def order(self) -> None:
         with self._guarded():
             while self._pending:

@@ -22,7 +22,7 @@ from trimtab.elastic import census, placing, vote
 from trimtab.elastic.balance import Balance
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.seating import Seating
-from trimtab.elastic.vote import Ballot, Tally
+from trimtab.elastic.vote import Ballot, Tally, Work
 from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
 from trimtab.protocol import Saves, Stage
@@ -93,26 +93,22 @@ class Member:
                 return True
 
     def vote(self, weight: float, loss: Tensor | float, began: float, redo: bool) -> Tally:
-        """The first worker of a replica speaks for its samples, and for the time that they took."""
         session, checkpoints, step = self.session, self._checkpoints, self._replica.state.step
         chief = checkpoints if self.group.rank == 0 else None
         plan = session.plan.number if self.seating.elastic else 0
         gradients, peers = self._replica.gradients, self._replica.sharding.lockstep.group
-        used, seconds = gradients.send_rest(), [0.0] * len(self._balance.shares)
+        used = gradients.send_rest()
         with session.watch.during(waiting=True):
             self.group.await_device()
-            if peers and peers.rank:
-                weight = loss = 0.0
-            else:
-                seconds[self._index] = time.monotonic() - began
-            square = gradients.owned_square()
+            seconds, square = time.monotonic() - began, gradients.owned_square()
+        place = (peers.rank, peers.size) if peers else ()
+        work = Work(weight, loss, seconds, self._index, len(self._balance.shares), *place)
         rewire = bool(peers and peers.broken)
         new_sigterm = session.terminated and not self._saved_for_sigterm
         ballot = Ballot(
             step=step,
             plan=plan,
             plan_squared=plan**2,
-            weight=weight,
             square=square,
             redo=redo or rewire or gradients.spoilt,
             rewire=rewire,
@@ -126,7 +122,7 @@ class Member:
             nonce=secrets.randbits(_NONCE_BITS) if chief else 0,
         )
         with session.watch.during(waiting=True):
-            tally = vote.cast(self.group, ballot, loss, used, seconds)
+            tally = vote.cast(self.group, ballot, work, used)
         if tally.sums.rewire:
             self._census = dataclasses.replace(self._census, rewire=True)
         return tally

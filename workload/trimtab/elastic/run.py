@@ -110,6 +110,7 @@ class Run:
         finally:
             watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
 
+    @torch.inference_mode(False)  # after a fault, this call makes tensors that must train
     def evaluate(self, function: Callable[[], Result]) -> Result:
         """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`.
 
@@ -129,6 +130,7 @@ class Run:
         """Ask for a checkpoint after the next commit. One worker's asking is enough."""
         self._shop.member.save_wanted = True
 
+    @torch.inference_mode(False)
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's weights and buffers, on the CPU. Every worker calls it."""
         copies: dict[tuple[int, torch.Size, tuple[int, ...]], Tensor] = {}

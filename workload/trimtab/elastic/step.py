@@ -21,6 +21,10 @@ from trimtab.elastic.replica import Replica
 from trimtab.parallel.lockstep import Purpose
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+_DISCORD = (
+    "the workers of one replica computed different losses. They must read the same data, and the "
+    "loss must use no split layer's weight directly, and no random numbers but torch's"
+)
 
 
 class _Redo(BaseException):
@@ -36,7 +40,7 @@ class Workshop:
     loader: Loader
     global_batch_size: int
     micro_batch_size: int
-    non_finite_step: int | None = None
+    suspect_step: int | None = None
 
 
 class Step:
@@ -124,11 +128,14 @@ class Step:
         tally = shop.member.vote(self._weight, self._loss, self._began, redo=False)
         if tally.sums.redo:
             raise _Redo
-        total = tally.sums.weight
+        total = tally.weight
         scale = shop.global_batch_size / total if total else 0.0
         norm = shop.replica.gradients.norm(tally.sums.square) * scale
         if not math.isfinite(norm + tally.loss):
-            self._redo_once()
+            problem = f"the loss or gradient of step {self.number} is not finite"
+            self._redo_once(FloatingPointError(problem))
+        if tally.discord:
+            self._redo_once(RuntimeError(_DISCORD))
         clip = 1.0 if max_grad_norm is None else min(max_grad_norm / (norm + _CLIP_EPSILON), 1.0)
         self._open = False
         shop.member.commit(tally, scale * clip)
@@ -190,11 +197,11 @@ class Step:
                 "a micro-batch had no step.backward(); to leave one out, pass weight=0"
             )
 
-    def _redo_once(self) -> None:
+    def _redo_once(self, error: Exception) -> None:
         """A flipped bit does not come back. A model that has diverged does."""
-        if self._shop.non_finite_step == self.number:
-            raise FloatingPointError(f"the loss or gradient of step {self.number} is not finite")
-        self._shop.non_finite_step = self.number
+        if self._shop.suspect_step == self.number:
+            raise error
+        self._shop.suspect_step = self.number
         raise _Redo
 
     def _shrink_micro_batch(self) -> bool:

@@ -5,6 +5,7 @@ It also carries whatever the ranks must agree on at this step boundary, so that 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from trimtab.comm.group import Group, Interrupted
 
-_REAL = ("weight", "square")
+_DISCORD = 1e-4  # of the loss; a GPU's kernels need not give the same bits twice
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Ballot:
     step: int = 0
     plan: int = 0  # the newest that the rank holds
     plan_squared: int = 0  # with the sum, it shows whether all hold the same
-    weight: float = 0.0
     square: float = 0.0  # of the norm of the sharded gradients that it owns
     redo: int = 0  # its gradients are of no use
     rewire: int = 0  # its replica's connections are broken
@@ -38,30 +38,59 @@ class Ballot:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What a replica did. Its first worker speaks for it, and the others only confirm the loss."""
+
+    weight: float
+    loss: Tensor | float  # the sum of the weighted losses
+    seconds: float
+    replica: int
+    replicas: int
+    rank: int = 0  # within it
+    width: int = 1
+
+
+@dataclass(frozen=True)
 class Tally:
     sums: Ballot
-    loss: float  # the sum of the weighted losses
+    weight: float
+    loss: float
+    seconds: list[float]  # for each replica
+    discord: bool  # the workers of some replica did not compute the same loss
     used: list[bool]  # for each parameter, whether any rank has a gradient for it
-    seconds: list[float]  # for each replica, how long it worked
     common_plan: int | None  # the newest Plan, if all ranks hold the same
 
 
-def cast(
-    group: Group, ballot: Ballot, loss: Tensor | float, used: list[bool], seconds: list[float]
-) -> Tally:
+def cast(group: Group, ballot: Ballot, work: Work, used: list[bool]) -> Tally:
     """Send this rank's ballot after its gradients, and wait for both."""
-    fields = vars(ballot)
-    values = [0.0, *fields.values(), *seconds, *used]
+    fields, first = vars(ballot), work.rank == 0
+    rows = [[0.0] * 4 for _ in range(work.replicas)]  # weight, seconds, loss, discord
+    if first:
+        rows[work.replica][:2] = work.weight, work.seconds
+    values = [*itertools.chain(*rows), *fields.values(), *used]
     box = torch.tensor(values, dtype=torch.float64, device=group.device)
-    box[0] = loss
+    if first:
+        box[4 * work.replica + 2] = work.loss
+    if work.width > 1:  # the column's sum is then 0 if all agree
+        box[4 * work.replica + 3] = work.loss * (1 - work.width * first)
     group.sum(box)
     group.finish()
-    total_loss, *counts = box.tolist()
+    values = box.tolist()
     group.check()
+    weights, seconds, losses, errors = (values[i : 4 * work.replicas : 4] for i in range(4))
+    counts = values[4 * work.replicas :]
     if counts[0] != ballot.step * group.size:
         raise Interrupted("the ranks disagree about the step")
-    sums = Ballot(**{n: c if n in _REAL else int(c) for n, c in zip(fields, counts, strict=False)})
+    sums = Ballot(
+        **{n: c if n == "square" else int(c) for n, c in zip(fields, counts, strict=False)}
+    )
     same_plan = group.size * sums.plan_squared == sums.plan**2
-    rest = counts[len(fields) :]
-    flags = [count > 0 for count in rest[len(seconds) :]]
-    return Tally(sums, total_loss, flags, rest[: len(seconds)], ballot.plan if same_plan else None)
+    return Tally(
+        sums,
+        sum(weights),
+        sum(losses),
+        seconds,
+        discord=any(abs(e) > _DISCORD * abs(loss) for e, loss in zip(errors, losses, strict=True)),
+        used=[count > 0 for count in counts[len(fields) :]],
+        common_plan=ballot.plan if same_plan else None,
+    )

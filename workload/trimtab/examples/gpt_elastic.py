@@ -20,7 +20,7 @@ CONTEXT, HEADS = 64, 4
 def splits(model: GPT, heads: int) -> list[trimtab.Split | trimtab.VocabularySplit]:
     head_size = model.tokens.embedding_dim // heads
     return [
-        trimtab.Split("blocks.*", ["qkv"], "out", unit=head_size, sizes=["heads"]),
+        trimtab.Split("blocks.*", ["qkv"], "out", unit=head_size, sizes=["heads"], fused="stacked"),
         trimtab.Split("blocks.*", ["up"], "down"),
         trimtab.VocabularySplit("tokens", "head"),
     ]

@@ -65,7 +65,7 @@ class Cutter:
         grouped: dict[Cut, list[nn.Module]] = {}
         for column in split.columns:
             layer = self._linear(name, column)
-            cut = _column_cut(f"{name}.{column}", layer, inputs, split.unit)
+            cut = _column_cut(f"{name}.{column}", layer, inputs, split)
             _cut_outputs(layer, part, cut)
             layers.make_column(layer, part, self._lockstep)
             if cut.group > 1:
@@ -76,7 +76,7 @@ class Cutter:
                 "size, and it must repeat them by an attribute named num_key_value_groups"
             )
         for cut, members in grouped.items():
-            layers.share_kv_heads(module, members, part, cut)
+            layers.share_kv_heads(module, members, part, cut, self._lockstep.device)
         for attribute in split.sizes:
             _scale(module, attribute, part)
         return part
@@ -121,6 +121,7 @@ class Cutter:
         if layer in self._layers:
             raise ValueError(f"splits: {name} is split twice")
         self._layers.add(layer)
+        layer.register_state_dict_pre_hook(_refuse_copy)
         return layer
 
     def _linear(self, parent: str, child: str) -> Any:
@@ -148,17 +149,31 @@ class Cutter:
                     )
 
 
-def _column_cut(name: str, layer: Any, inputs: int, unit: int) -> Cut:
-    dim = layers.output_dim(layer)
+def _column_cut(name: str, layer: Any, inputs: int, split: Split) -> Cut:
+    dim, unit = layers.output_dim(layer), split.unit
     outputs = layer.weight.shape[dim]
     if outputs % inputs == 0:
-        return Cut(dim, outputs, unit, fused=outputs // inputs)
+        fused = outputs // inputs
+        if fused == 1 or split.fused == "stacked":
+            return Cut(dim, outputs, unit, fused)
+        if split.fused == "interleaved":
+            return Cut(dim, outputs, unit * fused)
+        raise ValueError(
+            f"splits: {name} is {fused} layers in one. Pass fused='stacked' if they lie end to "
+            "end, or fused='interleaved' if each unit has its outputs side by side"
+        )
     if inputs % outputs == 0 and outputs % unit == 0:
         return Cut(dim, outputs, unit, group=inputs // outputs)
     raise ValueError(
         f"splits: the {outputs} outputs of {name} are neither a multiple nor a whole fraction of "
         f"its row's {inputs} inputs. Give Q, K and V a layer each"
     )
+
+
+def _refuse_copy(_layer: nn.Module, _prefix: str, keep_vars: bool) -> None:
+    """A script that saved the model's own state_dict would save one shard, and never know."""
+    if not keep_vars:
+        raise RuntimeError("this model is sharded: take its weights from run.state_dict()")
 
 
 def _cut_outputs(layer: Any, part: Part, cut: Cut) -> None:

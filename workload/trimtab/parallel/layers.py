@@ -48,7 +48,9 @@ def make_row(layer: Any, lockstep: Lockstep) -> None:
     layer.forward = forward
 
 
-def share_kv_heads(attention: Any, layers: list[nn.Module], part: Part, cut: Cut) -> None:
+def share_kv_heads(
+    attention: Any, layers: list[nn.Module], part: Part, cut: Cut, device: torch.device
+) -> None:
     """A worker holds the KV head of each of its query heads, which may not be an even number."""
     picks: Tensor | None = None
 
@@ -58,13 +60,11 @@ def share_kv_heads(attention: Any, layers: list[nn.Module], part: Part, cut: Cut
         _, local, counts = heads.unique(return_inverse=True, return_counts=True)
         even = len(counts.unique()) == 1
         attention.num_key_value_groups = int(counts[0]) if even else 1
-        picks = None if even else local
+        picks = None if even else local.to(device)
 
     def repeat(_layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        nonlocal picks
         if picks is None:
             return output
-        picks = picks.to(output.device)
         return torch.unflatten(output, -1, (-1, cut.size)).index_select(-2, picks).flatten(-2)
 
     part.fitters.append(fit)
@@ -82,11 +82,9 @@ def make_embedding(layer: Any, part: Part, lockstep: Lockstep) -> None:
         for run in part.held:
             rows[run.start : run.stop] = torch.arange(first, first := first + len(run))
         row = -1 if layer.padding_idx is None else int(rows[layer.padding_idx])
-        padding = None if row < 0 else row
+        rows, padding = rows.to(lockstep.device), None if row < 0 else row
 
     def forward(tokens: Tensor) -> Tensor:
-        nonlocal rows
-        rows = rows.to(tokens.device)
         local = rows.index_select(0, tokens.flatten()).view(tokens.shape)
         found = F.embedding(local.clamp_min(0), layer.weight, padding)
         return _sum(found.masked_fill((local < 0).unsqueeze(-1), 0), lockstep)

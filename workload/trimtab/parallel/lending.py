@@ -11,6 +11,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from trimtab.comm import messages
@@ -64,6 +65,8 @@ class Lending:
             while self._in_use:
                 self._in_use.popitem()[1].close()
 
+    @torch.compiler.disable
+    @torch.inference_mode(False)  # which could not give the shards back
     def _use(self, part: Part, *_: object) -> None:
         if not (loan := self._in_use.pop(part, None)):
             if len(self._in_use) == self._capacity:

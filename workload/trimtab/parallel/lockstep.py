@@ -32,7 +32,7 @@ class Lockstep:
         self.group: Group | None = None
         self.ranks: tuple[int, ...] = ()  # of its workers, in the job's group
         self.waiting: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-        self._device = device
+        self.device = device
         self._active = self._diverged = False
         self._seed = 0
 
@@ -76,17 +76,20 @@ class Lockstep:
             )
         return self.group
 
+    @torch.compiler.disable
     def sum(self, tensor: Tensor) -> None:
         with self.waiting():
             self.peers.sum(tensor)
             self.peers.order()
 
+    @torch.compiler.disable
     def gather(self, tensor: Tensor) -> list[Tensor]:
         with self.waiting():
             gathered = self.peers.gather(tensor)
             self.peers.order()
         return gathered
 
+    @torch.compiler.disable
     def diverge(self) -> None:
         """Activations are sharded from here on, so each worker needs dropout masks of its own.
 
@@ -96,6 +99,7 @@ class Lockstep:
             self._diverged, self._seed = True, self._draw()
             self._reseed(self._seed - 1 - self.peers.rank)
 
+    @torch.compiler.disable
     def converge(self) -> None:
         """Activations are replicated from here on, so all workers need the same masks."""
         self._diverged, self._seed = False, hash((self._seed, 1)) % _SEEDS
@@ -106,5 +110,5 @@ class Lockstep:
 
     def _reseed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
-            torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)

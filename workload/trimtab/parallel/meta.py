@@ -48,7 +48,7 @@ class Blueprint:
                 for parameter in part.cuts:
                     parameter.fill_(torch.nan)
             self._visit(self._model, list(self._parts))
-        for name, tensor in self._model.state_dict().items():
+        for name, tensor in self._model.state_dict(keep_vars=True).items():
             _require_values(name, tensor)
 
     def _visit(self, module: nn.Module, sharded: list[Part]) -> None:

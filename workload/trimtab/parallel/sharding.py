@@ -74,8 +74,7 @@ class Sharding:
         if self.device.type != "cuda":
             return {}
         gpu = torch.cuda.get_device_properties(self.device)
-        facts: dict[str, Any] = {"narrowest": self.narrowest(gpu.total_memory)}
-        return facts if torch.version.hip else facts | {"gpu": f"GPU-{gpu.uuid}"}
+        return {"narrowest": self.narrowest(gpu.total_memory), "gpu": f"GPU-{gpu.uuid}"}
 
     def narrowest(self, memory: int) -> int:
         """The least width at which the largest share fits in that many bytes."""

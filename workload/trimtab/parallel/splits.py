@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -22,13 +22,15 @@ class Split:
     module: str
     """The name of the module that has the layers. `*` matches one level, as in `blocks.*.mlp`."""
     columns: Sequence[str]
-    """Its layers that are cut by outputs. One may be several end to end, such as Q, K and V."""
+    """Its layers that are cut by outputs."""
     row: str
     """Its layer that is cut by inputs."""
     unit: int = 1
     """How many of those inputs cannot be divided: for attention, the size of a head."""
     sizes: Sequence[str] = ()
     """Its attributes that must shrink with a worker's share, such as the number of heads."""
+    fused: Literal["stacked", "interleaved"] | None = None
+    """For a column that is several layers in one: all of Q, then K, then V; or head by head."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def known_splits(model: nn.Module) -> list[Split | VocabularySplit]:
         for split in _splits_of(glob.escape(name), module)
     ]
     outermost: Any = next((each for each in names if hasattr(each, "get_input_embeddings")), None)
-    if splits and outermost:
+    if splits and outermost is not None:
         embedding, head = outermost.get_input_embeddings(), outermost.get_output_embeddings()
         splits.append(VocabularySplit(names[embedding], names.get(head)))
     return splits
@@ -61,6 +63,7 @@ def _splits_of(name: str, module: Any) -> Iterator[Split]:
     elif kind in (f"{family}MLP" for family in _LLAMA_FAMILY):
         yield Split(name, ["gate_proj", "up_proj"], "down_proj")
     elif kind == "GPT2Attention" and not module.is_cross_attention:
-        yield Split(name, ["c_attn"], "c_proj", module.head_dim, ["num_heads", "split_size"])
+        sizes = ["num_heads", "split_size"]
+        yield Split(name, ["c_attn"], "c_proj", module.head_dim, sizes, fused="stacked")
     elif kind == "GPT2MLP":
         yield Split(name, ["c_fc"], "c_proj")
