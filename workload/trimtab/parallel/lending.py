@@ -17,6 +17,7 @@ from torch import Tensor
 from trimtab.comm import messages
 from trimtab.comm.group import Group
 from trimtab.parallel import reshard
+from trimtab.parallel.lockstep import uncompiled
 from trimtab.parallel.part import Part
 from trimtab.parallel.sharding import Sharding
 
@@ -65,7 +66,7 @@ class Lending:
             while self._in_use:
                 self._in_use.popitem()[1].close()
 
-    @torch.compiler.disable
+    @uncompiled
     @torch.inference_mode(False)  # which could not give the shards back
     def _use(self, part: Part, *_: object) -> None:
         if not (loan := self._in_use.pop(part, None)):

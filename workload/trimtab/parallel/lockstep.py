@@ -6,6 +6,7 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,14 @@ from torch import Tensor
 from trimtab.comm import messages
 from trimtab.comm.group import Group
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _SEEDS = 1 << 62
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep torch.compile out of it."""
+    return cast(Function, torch.compiler.disable(function))
 
 
 class Purpose(enum.IntEnum):
@@ -76,20 +84,20 @@ class Lockstep:
             )
         return self.group
 
-    @torch.compiler.disable
+    @uncompiled
     def sum(self, tensor: Tensor) -> None:
         with self.waiting():
             self.peers.sum(tensor)
             self.peers.order()
 
-    @torch.compiler.disable
+    @uncompiled
     def gather(self, tensor: Tensor) -> list[Tensor]:
         with self.waiting():
             gathered = self.peers.gather(tensor)
             self.peers.order()
         return gathered
 
-    @torch.compiler.disable
+    @uncompiled
     def diverge(self) -> None:
         """Activations are sharded from here on, so each worker needs dropout masks of its own.
 
@@ -99,7 +107,7 @@ class Lockstep:
             self._diverged, self._seed = True, self._draw()
             self._reseed(self._seed - 1 - self.peers.rank)
 
-    @torch.compiler.disable
+    @uncompiled
     def converge(self) -> None:
         """Activations are replicated from here on, so all workers need the same masks."""
         self._diverged, self._seed = False, hash((self._seed, 1)) % _SEEDS
