@@ -15,7 +15,7 @@ from benchmarks.journal import Journal
 from benchmarks.workloads.elastic import train
 from benchmarks.workloads.model import GLOBAL_BATCH, batch, dataset, model_and_optimizer
 
-BLOCKS, STEPS_IN_A_BLOCK, SAVES = 30, 10, 7
+BLOCKS, STEPS_IN_A_BLOCK, SAVES = 160, 5, 7
 
 
 def timed(function: Callable[[], object], times: int = 1) -> float:

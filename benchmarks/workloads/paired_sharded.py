@@ -41,7 +41,7 @@ def main(folder: Path) -> None:
 
     model, optimizer = sharded.gpt(sharded.SMALL)
     steps = sharded.join(model, optimizer).steps(10**9)
-    take_turns(Journal(folder), plain_step, lambda: train(next(steps), model), blocks=12)
+    take_turns(Journal(folder), plain_step, lambda: train(next(steps), model), blocks=40)
     steps.close()
     dist.destroy_process_group()
 
