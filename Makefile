@@ -18,7 +18,7 @@ demo: setup
 	$(BIN)/trimtab demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 lint: setup
 	$(BIN)/ruff check

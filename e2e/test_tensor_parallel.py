@@ -1,39 +1,18 @@
 """One GPU's fault narrows its replica and its repair widens it, in the same pods and processes."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-import torch
 
 from e2e.harness import Job
+from e2e.harness.example import STEPS, Example
 
-SCRIPT = Path(__file__).parents[1] / "workload/trimtab/examples/gpt_elastic.py"
-STEPS = 80
-OPTIONS = (f"--steps={STEPS}", "--width=16", "--batch=7", "--dtype=float64", "--data=text")
 ECC = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"
-
-# The example, on its node's simulated GPUs, and slowed down until the test has done its harm.
-GATED = """
-import json, os, runpy, time, trimtab
+ON_SIMULATED_GPUS = """
+import json, os
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(json.load(open("gpus.json"))[os.environ["NODE"]])
-steps = trimtab.Run.steps
-
-def gated(run, total):
-    for step in steps(run, total):
-        deadline = time.monotonic() + 3
-        while step.number >= 5 and not os.path.exists("go") and time.monotonic() < deadline:
-            time.sleep(0.1)
-        yield step
-
-trimtab.Run.steps = gated
-runpy.run_module("trimtab.examples.gpt_elastic", run_name="__main__")
 """
 
 pytestmark = pytest.mark.usefixtures("operator")
@@ -51,15 +30,10 @@ def train_at(job, *widths):
 
 
 def test_a_faulty_gpu_narrows_its_replica_and_its_repair_widens_it(cluster, namespace):
-    shared = namespace.shared
-    shutil.copy(SCRIPT, shared / "text")
-    (shared / "gated.py").write_text(GATED)
+    example = Example(namespace.shared, 3, ON_SIMULATED_GPUS)
     gpus = {node: [each.gpu_uuid(0), each.gpu_uuid(1)] for node, each in cluster.exporters.items()}
-    (shared / "gpus.json").write_text(json.dumps(gpus))
-    alone = [sys.executable, SCRIPT, *OPTIONS, "--out=alone.pt"]
-    subprocess.run(alone, cwd=shared, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
-
-    template = namespace.pod_template("python", "gated.py", *OPTIONS, "--out=job.pt")
+    (namespace.shared / "gpus.json").write_text(json.dumps(gpus))
+    template = namespace.pod_template(*example.command)
     node_name = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
     template["spec"]["containers"][0]["env"].append(node_name)
     parallel = {"size": 2, "minSize": 1}
@@ -74,7 +48,7 @@ def test_a_faulty_gpu_narrows_its_replica_and_its_repair_widens_it(cluster, name
 
     cluster.exporters[node].set(ECC, 0, gpu=1)
     assert not train_at(job, 2, 2)["benchedGpus"]
-    (shared / "go").touch()
+    example.hurry()
 
     status = job.wait_for_phase("Succeeded")
     assert (status["pods"], status["podsNamed"]) == (pods, 2)
@@ -86,5 +60,4 @@ def test_a_faulty_gpu_narrows_its_replica_and_its_repair_widens_it(cluster, name
     ]
     for pod in pods:
         assert len(re.findall("has joined", job.log(pod))) == 2
-    expected = torch.load(shared / "alone.pt")
-    torch.testing.assert_close(torch.load(shared / "job.pt"), expected, rtol=0, atol=1e-9)
+    example.assert_undisturbed_weights()

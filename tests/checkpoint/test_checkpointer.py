@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.checkpoint.samples import Box, Trainer, assert_same
-from tests.managed.ranks import launch
+from tests.ranks import launch
 from trimtab.checkpoint import checkpointer, staging, writing
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.folder import CheckpointError, Folder

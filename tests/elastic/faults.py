@@ -157,6 +157,7 @@ _ACTIONS = {
     "hold": _hold,
     "await request": lambda: _until(lambda: _member.session.knobs.checkpoint_request),
     "await checkpoint": lambda: _until(lambda: any(Path().glob(f"saved/*/{MANIFEST}"))),
+    "await plan": lambda: _until(lambda: _member.seating.has_new_plan),
     "await sigterm": lambda: _until(lambda: _member.session.terminated),
     "dawdle": _dawdle,
     "await break": _await_break,

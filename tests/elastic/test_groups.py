@@ -1,5 +1,6 @@
 """Real gloo groups whose ranks are threads of this process."""
 
+import dataclasses
 import gc
 import socket
 import threading
@@ -12,13 +13,18 @@ import torch.distributed as dist
 
 from tests.elastic import recipe
 from tests.local.runs import until
+from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.comm import forming, gloo, messages
 from trimtab.comm.group import Group, Interrupted
 from trimtab.elastic import census
 from trimtab.elastic.replica import Replica
 from trimtab.parallel.sharding import Sharding
+from trimtab.protocol import Knobs
 
 LOOPBACK = "127.0.0.1"
+ENTRY = census.Entry(
+    data=0, newcomer=0, leader=0, done=0, witnessed=0, wants_save=0, saved_step=0, nonce=0
+)
 
 
 @pytest.fixture
@@ -162,13 +168,22 @@ def test_the_highest_clean_state_comes_from_several_donors(
         exchange(group, outgoing, *rest)
 
     monkeypatch.setattr(Group, "exchange", watch)
-    entry = census.Entry(
-        data=0, newcomer=0, leader=0, done=0, witnessed=0, wants_save=0, saved_step=0, nonce=0
-    )
     in_group(
-        address, "", len(steps), lambda g: census.take(g, entry, replicas[g.rank], None, [0], 2)
+        address, "", len(steps), lambda g: census.take(g, ENTRY, replicas[g.rank], None, [0], 2)
     )
     assert sent == senders
     for replica in replicas:
         assert (replica.state.step, replica.lineage) == (2, 1)
         torch.testing.assert_close(tensors(replica), tensors(replica_after(2)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("saved", "resumed"), [(1, 2), (3, 3)])
+def test_a_former_members_state_yields_to_a_newer_checkpoint(address, tmp_path, saved, resumed):
+    replicas, checkpoints = [replica_after(2), replica_after(0)], Checkpointer(tmp_path, Knobs)
+    checkpoints.save(replica_after(saved).state.capture(), plan=1, nonce=0, rank=0, world=1)
+    checkpoints.wait()
+    entry = dataclasses.replace(ENTRY, stood_by=1)
+    in_group(address, "", 2, lambda g: census.take(g, entry, replicas[g.rank], checkpoints, [0], 2))
+    for replica in replicas:
+        assert replica.state.step == resumed
+        torch.testing.assert_close(tensors(replica), tensors(replica_after(resumed)))

@@ -59,6 +59,20 @@ def test_a_suspended_job_resumes_at_another_size_and_outlives_all_its_workers(tm
     assert newest.name in skip.message
 
 
+def test_a_job_that_is_suspended_as_it_loses_its_first_worker_is_saved_by_another(tmp_path):
+    faults = (Fault("evaluate", 2, 0, "hold"), Fault("forward", 2, 0))
+    with Job(tmp_path, Scenario(9, faults), processesPerNode=3, checkpoint=SAVED, grace=300) as job:
+        job.wait_for_fault(0)
+        job.process.send_signal(signal.SIGINT)
+        job.wait_for_output("stopping the workers")
+        (tmp_path / "release").touch()
+        assert job.wait().phase is Phase.SUSPENDED
+    assert len(job.journal("fault")) == 2
+    assert {each.parent.name[:14] for each in tmp_path.glob("saved/*/manifest.json")} == {
+        "step-000000002"
+    }
+
+
 def test_a_slow_worker_gets_fewer_samples_of_the_same_batch(tmp_path):
     with Job(tmp_path, Scenario(33, slow_rank=1), processesPerNode=2) as job:
         job.succeed()

@@ -33,6 +33,17 @@ def test_a_lone_replica_takes_a_lost_shard_from_its_checkpoint(tmp_path):
     assert widths(job) == ["3", "2", "3"]
 
 
+def test_a_planned_narrowing_needs_no_second_replica_and_no_checkpoint(tmp_path):
+    faults = (Fault("evaluate", 2, 1, "await plan"), Fault("grow", who=0, action="miss"))
+    spec = {"nodes": 3, "minNodes": 2, "grace": 300}
+    spec["tensorParallel"] = {"size": 3, "minSize": 2, "domainLabel": "rack"}
+    with Job(tmp_path, Scenario(8, faults, short_until=5), **spec) as job:
+        job.wait_for_fault(0)
+        job.agent(1).terminate()
+        job.succeed()
+    assert widths(job) == ["3", "2", "3"]
+
+
 def test_a_replica_that_is_too_narrow_is_dropped_and_the_result_outlives_the_leader(tmp_path):
     faults = (Fault("update", 1, 3), Fault("result", 6, LEADER))
     spec = {"nodes": 2, "minNodes": 1, "processesPerNode": 2, "tensorParallel": {"size": 2}}

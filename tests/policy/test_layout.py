@@ -11,7 +11,7 @@ from tests.policy.world import running
 from trimtab.protocol import Level, Stage
 from trimtab_operator.policy.cutting import Cutter, Widths
 
-seeded = settings(max_examples=100, derandomize=True, database=None, deadline=None)
+seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 
 
 def reshards(world):

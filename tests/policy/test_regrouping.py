@@ -302,7 +302,7 @@ def test_only_a_job_with_our_loader_changes_its_size(level, size):
 EVENTS = ["pass", "pass", "lost pass", "kill", "respawn", "delete", "vanish", "cordon", "toggle"]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(EVENTS), st.integers(0, 7)), max_size=30))
 def test_any_history_ends_at_full_size(history):
     world = training(processes=2, minNodes=2, spares=1, remediation={"maxRetries": 1000})

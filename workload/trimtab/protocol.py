@@ -237,6 +237,7 @@ class Report:
     # By local rank, at the Elastic level.
     workers: tuple[WorkerReport, ...] = dataclasses.field(default=(), metadata={"max": MAX_WORKERS})
     saves: Saves | None = None
+    terminated: bool = False  # the pod has had a SIGTERM
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective

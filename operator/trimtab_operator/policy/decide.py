@@ -4,6 +4,8 @@ Whatever must be remembered is in the status that this returns, and whatever it 
 again until a snapshot shows it done. So a pass can be lost or repeated at any point.
 """
 
+from dataclasses import replace
+
 from trimtab_operator.policy import (
     bench,
     lifecycle,
@@ -16,13 +18,15 @@ from trimtab_operator.policy import (
 )
 from trimtab_operator.policy.actions import DeleteJob, Outcome
 from trimtab_operator.policy.draft import Draft
-from trimtab_operator.policy.snapshot import Snapshot
+from trimtab_operator.policy.snapshot import Blame, Ending, Problem, Snapshot
+
+_TERMINATED = Ending(Problem("Terminated", "got a SIGTERM"), Blame.UNKNOWN)
 
 
 def decide(snapshot: Snapshot, now: float) -> Outcome:
     if snapshot.job.metadata.deletion_timestamp:  # its pods go with it, by their owner references
         return Outcome(snapshot.job.status)
-    draft = Draft(snapshot, now)
+    draft = Draft(_heed_sigterms(snapshot), now)
     progress.note_checkpoints(draft)
     if not draft.status.phase.finished:
         progress.note_level(draft)
@@ -37,6 +41,15 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
     if lifecycle.expired(draft):
         return Outcome(draft.status, (DeleteJob(),))
     return Outcome(draft.status, tuple(roster.actions(draft)))
+
+
+def _heed_sigterms(snapshot: Snapshot) -> Snapshot:
+    """A kubelet may stop a pod before the API shows it, and a hand-over needs the grace period."""
+    pods = dict(snapshot.pods)
+    for name, agent in snapshot.agents.items() if snapshot.job.status.plan.group else ():
+        if agent.report and agent.report.terminated and name in pods and not pods[name].ending:
+            pods[name] = replace(pods[name], ending=_TERMINATED)
+    return replace(snapshot, pods=pods)
 
 
 def _advance(draft: Draft) -> None:

@@ -149,7 +149,9 @@ class Supervisor:
         report = self._crew.attempt.report() if self._crew.attempt else None
         # After a SIGTERM, a script that saves and exits with 0 has not finished.
         if self._terminated or self._newest is not self._applied:
-            return dataclasses.replace(report or Report(), plan=plan, state=State.STOPPING)
+            return dataclasses.replace(
+                report or Report(), plan=plan, state=State.STOPPING, terminated=self._terminated
+            )
         if report:
             return report
         state = State.IDLE if self._crew.ready else State.STARTING

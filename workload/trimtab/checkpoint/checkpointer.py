@@ -113,6 +113,10 @@ class Checkpointer:
         self._shelf.trust(folder)
         return str(folder.path)
 
+    def newest_step(self) -> int:
+        """Of the finished checkpoints, which are not read; 0 if there is none."""
+        return self._shelf.newest_step()
+
     def load(self, folder: str, state: TrainingState) -> None:
         """Load what `newest` returned, on this worker or another."""
         path = Path(folder)

@@ -36,6 +36,9 @@ class Shelf:
             )
         return None
 
+    def newest_step(self) -> int:
+        return next((folder.step for folder in self._list() if folder.complete), 0)
+
     def trust(self, folder: Folder) -> None:
         """Spare `prune` from reading a checkpoint, for as long as its files stay untouched."""
         with contextlib.suppress(OSError, CheckpointError):

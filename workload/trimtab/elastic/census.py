@@ -35,6 +35,7 @@ class Entry:
     # Read from rank 0 alone:
     saved_step: int
     nonce: int
+    stood_by: int = 0  # since its last census, so others may have trained on without it
     call: int = 0  # names the call that its script is in, if that needs other workers' shards
     # From its replica:
     step: int = _NO_STATE
@@ -93,7 +94,7 @@ def take(
         )
     if checkpoints and group.size > 1 and any(each.newcomer for each in census.entries):
         _check_shared_storage(group, checkpoints, census.entries[0].nonce)
-    if not census.holders and founders:
+    if founders and (not census.holders or _is_outdated(group, census, checkpoints)):
         _found(group, census, replica, checkpoints, founders, plan)
         saved = checkpoints.saves().step if checkpoints else None
         own = dataclasses.replace(own, saved_step=_NO_STATE if saved is None else saved)
@@ -102,6 +103,15 @@ def take(
     if 0 < len(holders := census.holders) < group.size:
         transfer.copy_state(group, replica, holders, census.entries[holders[0]].lineage)
     return census
+
+
+def _is_outdated(group: Group, census: Census, checkpoints: Checkpointer | None) -> bool:
+    """Whether the only whole state is that of former members, and a checkpoint is newer."""
+    holders = [census.entries[rank] for rank in census.holders]
+    if not checkpoints or not all(each.stood_by for each in holders):
+        return False
+    [[saved], *_] = messages.gather(group, [checkpoints.newest_step() if group.rank == 0 else 0])
+    return saved > holders[0].step
 
 
 def _refuse_false_ends(census: Census, own: Entry) -> None:

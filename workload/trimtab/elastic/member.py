@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import secrets
 import signal
 import sys
 import time
@@ -15,20 +14,18 @@ from typing import NoReturn
 from torch import Tensor
 
 from trimtab.agent import worker
-from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.comm.group import Group, Interrupted
 from trimtab.data import order
 from trimtab.elastic import census, placing, vote
 from trimtab.elastic.balance import Balance
 from trimtab.elastic.replica import Replica
+from trimtab.elastic.saving import Saver, new_nonce
 from trimtab.elastic.seating import Seating
 from trimtab.elastic.vote import Ballot, Tally, Work
 from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
-from trimtab.protocol import Saves, Stage
+from trimtab.protocol import Stage
 from trimtab.session.watch import Phase
-
-_NONCE_BITS = 32
 
 
 class Member:
@@ -36,12 +33,10 @@ class Member:
         self, replica: Replica, batch_size: int, data_digest: int, checkpoint_path: str | None
     ) -> None:
         self._replica, self._batch_size, self._data_digest = replica, batch_size, data_digest
-        self._checkpoints: Checkpointer | None = None
-        self.seating = Seating(replica.device, replica.sharding.width, on_break=self._abandon_save)
+        self.seating = Seating(replica.device, replica.sharding.width)
         self.session = session = self.seating.session
-        if path := session.checkpoint_path or checkpoint_path:
-            self._checkpoints = Checkpointer(path, lambda: session.knobs)
-            session.saves = self._saves
+        self._saver = Saver(self.seating, replica, checkpoint_path)
+        self._checkpoints = self._saver.checkpoints
         self.save_wanted = False  # by the script
         self._calls = 0  # that need other workers' shards, since the last commit
         self._total: int | None = None
@@ -50,8 +45,8 @@ class Member:
         self._census = census.Census()
         self._counted: Group | None = None  # the group of that census
         self._balance, self._index = Balance(0, []), 0  # of this worker's replica
-        self._rank: int | None = None  # in the last group that was whole
-        self._saved_for_sigterm = self._script_ended = self._exiting = False
+        self._seated = False  # it has not stood by since its last census
+        self._saved_for_sigterm = self._script_ended = False
         replica.sharding.lockstep.waiting = functools.partial(session.watch.during, waiting=True)
         if self.seating.elastic:
             session.announce(**replica.sharding.describe_device())
@@ -115,11 +110,11 @@ class Member:
             leaving=session.terminated,
             halted=self.seating.halted,
             must_save=self.save_wanted or new_sigterm or step + 1 == self._total,
-            saving=bool(checkpoints and checkpoints.busy),
+            saving=self._saver.busy,
             balance=self.group.rank == 0 and self.seating.elastic and session.knobs.balance,
             save_due=bool(chief and chief.due()),
             request=chief.requested() if chief else 0,
-            nonce=secrets.randbits(_NONCE_BITS) if chief else 0,
+            nonce=new_nonce() if chief else 0,
         )
         with session.watch.during(waiting=True):
             tally = vote.cast(self.group, ballot, work, used)
@@ -137,7 +132,7 @@ class Member:
     def lose_group(self, cause: Interrupted) -> None:
         self.seating.leave()
         self._agreed = None
-        self._abandon_save()
+        self._saver.abandon()
         if not self.seating.elastic:  # the launcher will restart us all
             raise RuntimeError(f"the connection to another worker broke: {cause}") from cause
         self.session.watch.enter(Phase.BROKEN, waiting=True)
@@ -179,7 +174,7 @@ class Member:
         # Without checkpoints, the last workers hold on for as long as a successor could come.
         stop = sums.halted or (sums.leaving == self.group.size and self._checkpoints)
         if stop or sums.must_save or ((sums.save_due or sums.request) and not sums.saving):
-            self._save(self.group.rank, self.group.size, sums.nonce, sums.request)
+            self._saver.save(self.group.rank, self.group.size, sums.nonce, sums.request)
             self.save_wanted = False
             self._saved_for_sigterm = self.session.terminated and bool(sums.leaving)
         if stop:
@@ -199,7 +194,8 @@ class Member:
             witnessed=self._witnessed,
             wants_save=(seating.paused or at_end) and group is not self._counted,
             saved_step=-1 if saved is None else saved,
-            nonce=secrets.randbits(_NONCE_BITS),
+            nonce=new_nonce(),
+            stood_by=not self._seated,
             call=call,
         )
         session.watch.enter(Phase.RESTORE, waiting=True)
@@ -209,14 +205,15 @@ class Member:
         founders = next(iter(replicas), ())
         taken = census.take(group, own, replica, self._checkpoints, founders, seating.plan.number)
         strays = placing.place(seating, taken, replica.sharding) if replica.sharding.parts else []
-        self._census, self._counted, self._rank = taken, group, group.rank
+        self._census, self._counted, self._seated = taken, group, True
+        self._saver.reports = group.rank == 0
         self._balance = Balance(self._batch_size, [len(ranks) for ranks in replicas])
         self._index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
         session.step, leader = replica.state.step, taken.leader == group.rank
         session.announce(stage=Stage.MEMBER, group=seating.plan.number, leader=leader)
         chief, wanted = taken.entries[0], any(each.wants_save for each in taken.entries)
         if wanted and taken.holders and replica.state.step > max(chief.saved_step, 0):
-            self._save(group.rank, group.size, chief.nonce)
+            self._saver.save(group.rank, group.size, chief.nonce)
         return strays
 
     def _stand_by(self) -> None:
@@ -225,10 +222,11 @@ class Member:
         if seating.released:
             self._exit(0)
         if seating.halted:
-            self._save_alone()
+            if self._seated:
+                self._saver.save_alone(claim=self._census.entries[0].nonce)
             self._exit()
         if seating.has_new_plan and not seating.offer():
-            self._rank = None
+            self._seated = self._saver.reports = False
             session.watch.enter(Phase.IDLE)
             if session.worker.stage is not Stage.STANDBY:
                 session.announce(stage=Stage.STANDBY, leader=False)
@@ -259,50 +257,16 @@ class Member:
                 self.regroup()
             elif seating.group and self.unsettled and not seating.in_transit:
                 self.regroup()
-            elif session.worker.stage is Stage.DONE or self._is_saving():
+            elif session.worker.stage is Stage.DONE or self._saver.busy:
                 session.wait_for_news()
             else:
                 session.watch.enter(Phase.IDLE)
                 session.announce(stage=Stage.DONE)
         seating.leave()
 
-    def _save(self, rank: int, world: int, nonce: int, request: int = 0) -> None:
-        if self._checkpoints:
-            with self.session.watch.during(Phase.SAVE):
-                capture, plan = self._replica.state.capture(), self.seating.plan.number
-                self._checkpoints.save(
-                    capture, plan=plan, nonce=nonce, rank=rank, world=world, request=request
-                )
-            if (group := self.seating.group) and group.broken:  # before there was a save to tell
-                self._abandon_save()
-
-    def _save_alone(self) -> None:
-        """The job stops while its group is broken: the first survivor to get here saves it."""
-        checkpoints, replica = self._checkpoints, self._replica
-        if not checkpoints or self._rank is None or replica.lineage is None:
-            return
-        claim = self._census.entries[0].nonce
-        if replica.state.step and not replica.sharding.parts and checkpoints.mark(claim):
-            self._rank = 0
-            self._save(0, 1, secrets.randbits(_NONCE_BITS))
-            checkpoints.wait()
-            checkpoints.unmark(claim)
-
-    def _is_saving(self) -> bool:
-        return bool(self._checkpoints and self._checkpoints.busy)
-
-    def _abandon_save(self) -> None:
-        if self._checkpoints and not self._exiting:  # or quicker peers' exits would end the last
-            self._checkpoints.abandon()
-
-    def _saves(self) -> Saves | None:
-        return self._checkpoints.saves() if self._checkpoints and self._rank == 0 else None
-
     def _exit(self, code: int = 128 + signal.SIGTERM) -> NoReturn:
-        self._exiting = True
         self.session.watch.enter(Phase.SAVE)
-        if self._checkpoints:
-            self._checkpoints.wait()
+        self._saver.finish()
         self.session.announce()  # with what was saved
         self.seating.leave()
         worker.after_script(None)

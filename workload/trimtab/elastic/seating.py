@@ -25,12 +25,13 @@ _UNSUPERVISED_TIMEOUT = timedelta(minutes=30)  # as torch's own
 
 
 class Seating:
-    def __init__(self, device: torch.device, width: int, on_break: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, width: int) -> None:
         # Only a worker that the launcher started can be started again on its own.
         self.elastic = worker.running()
         self.plan = Plan(0)  # of the group that was last tried
         self.group: Group | None = None
-        self._device, self._width, self._on_break = device, width, on_break
+        self.on_break: Callable[[], None] = lambda: None  # called on another thread
+        self._device, self._width = device, width
         self._subgroups = 0  # formed within the group so far
         self._pod = os.environ.get(protocol.POD_VARIABLE, "")
         self._forming = False
@@ -158,4 +159,4 @@ class Seating:
         # Any other Plan waits until the vote shows that all ranks hold it.
         if self._forming or (plan.group and plan.group.abandon >= current):
             group.interrupt()
-            self._on_break()
+            self.on_break()
