@@ -16,7 +16,7 @@ from trimtab.comm.gloo import GlooGroup
 from trimtab.comm.group import Interrupted
 from trimtab.elastic import gradients, transfer, vote
 from trimtab.elastic.member import Member
-from trimtab.parallel import reshard
+from trimtab.parallel import lending, reshard
 
 EVALUATION_SECONDS = 4.5
 _member = None
@@ -53,6 +53,7 @@ def install(faults):
     _wrap(transfer, "_deliver", after=in_copy)
     _wrap(reshard, "_trade", after=lambda *_: reach("trade"))  # received, and not yet kept
     _wrap(reshard, "_grow", after=lambda *_: reach("grow"))
+    _wrap(lending.Lending, "serve", after=lambda _: reach("lend"))
     _wrap(writing.Save, "write_part", before=lambda *_: reach("save"))
     return reach
 

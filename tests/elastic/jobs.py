@@ -37,6 +37,7 @@ class Job(Run):
         fired = sorted(entry["number"] for entry in self.journal("fault"))
         assert fired == list(range(len(scenario.faults)))
         assert status.restarts == restarts
+        assert "must make the same calls" not in self.output
         steps = scenario.steps if scenario.break_after is None else scenario.break_after + 1
         assert_trained(self.folder, steps)
         if not (restarts or rolled_back):

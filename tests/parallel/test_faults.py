@@ -45,7 +45,11 @@ def test_a_planned_narrowing_needs_no_second_replica_and_no_checkpoint(tmp_path)
 
 
 def test_a_replica_that_is_too_narrow_is_dropped_and_the_result_outlives_the_leader(tmp_path):
-    faults = (Fault("update", 1, 3), Fault("result", 6, LEADER))
+    faults = (
+        Fault("update", 1, 3),
+        Fault("lend", 4, 3, "miss"),  # its successor, still in `join`, serves the one left behind
+        Fault("result", 6, LEADER),
+    )
     spec = {"nodes": 2, "minNodes": 1, "processesPerNode": 2, "tensorParallel": {"size": 2}}
     with Job(tmp_path, Scenario(6, faults, short_until=4), remediation=PATIENT, **spec) as job:
         job.succeed()

@@ -27,7 +27,7 @@ class Entry:
     """What one worker says of itself."""
 
     data: int  # a digest of what decides the samples of a step, and the model's parts
-    newcomer: int  # this is its first census
+    newcomer: int  # its script is still in `join`
     leader: int
     done: int  # its script has ended
     witnessed: int  # steps up to the last that its script saw committed

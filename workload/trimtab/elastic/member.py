@@ -46,12 +46,13 @@ class Member:
         self._counted: Group | None = None  # the group of that census
         self._balance, self._index = Balance(0, []), 0  # of this worker's replica
         self._seated = False  # it has not stood by since its last census
-        self._saved_for_sigterm = self._script_ended = False
+        self._joined = self._saved_for_sigterm = self._script_ended = False
         replica.sharding.lockstep.waiting = functools.partial(session.watch.during, waiting=True)
         if self.seating.elastic:
             session.announce(**replica.sharding.describe_device())
             worker.after_script(self._linger)
         self.regroup()
+        self._joined = True
 
     @property
     def group(self) -> Group:
@@ -188,7 +189,7 @@ class Member:
         at_end = replica.lineage is not None and replica.state.step == self._total
         own = census.Entry(
             data=self._data_digest,
-            newcomer=not self._census.entries,
+            newcomer=not self._joined,
             leader=session.worker.leader,
             done=self._script_ended,
             witnessed=self._witnessed,
