@@ -4138,6 +4138,37 @@ spec:
                 description: When step was last stored.
                 format: date-time
                 type: string
+              suspects:
+                description: Nodes that the job's own reports point at.
+                items:
+                  description: A node that the job's own reports point at. They can move the job, but
+                    cordon nothing.
+                  properties:
+                    accused:
+                      description: When it had lasted long enough to count. Trimtab then probes the node,
+                        once it is idle.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The evidence.
+                      type: string
+                    node:
+                      description: The node.
+                      type: string
+                    reason:
+                      description: What seems to be wrong, as one word.
+                      type: string
+                    since:
+                      description: When the reports first showed it.
+                      format: date-time
+                      type: string
+                  required:
+                  - node
+                  - reason
+                  - message
+                  - since
+                  type: object
+                type: array
             type: object
         required:
         - metadata

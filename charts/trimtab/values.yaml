@@ -24,6 +24,11 @@ prometheus:
   #   namespace: gpu-operator|nvidia-gpu-operator|kube-amd-gpu
   # and whatever is set here replaces that.
   exporters: {}
+  # The same for node_exporter's series. Empty means
+  #   namespace: monitoring
+  nodeExporters: {}
+  # Replacements for rows of the table of signals, by name: see docs/signals.md.
+  signals: {}
   # Credentials, from existing Secrets in the release's namespace. An empty name means none.
   caSecret:
     name: ""
@@ -44,6 +49,30 @@ cordon:
   nodeSelector: {}
   # The most nodes that Trimtab may hold cordoned: a count, or a percentage of those selected.
   budget: 10%
+  # When more nodes than this turn faulty within ten minutes, no more of them are cordoned. A count,
+  # or a percentage of those selected, which is at least 3.
+  breaker: 5%
+  # How long a soft fault, such as throttling or packet loss, must last before it counts.
+  persistenceSeconds: 240
+  # How long a cordoned node must show no fault before it may return. Each relapse doubles this.
+  probationSeconds: 3600
+  # Other tools' verdicts that count as faults, as patterns in which * stands for any text. The
+  # defaults are node-problem-detector's, NVSentinel's, EKS' and those of AMD's exporter.
+  conditions:
+  - KernelDeadlock=True
+  - ReadonlyFilesystem=True
+  - Gpu*Watch=True
+  - SysLogsXIDError=True
+  - SysLogsSXIDError=True
+  - SysLogsGPUFallenOff=True
+  - AcceleratedHardwareReady=False
+  labels:
+  - metricsexporter.amd.com.gpu.*.state=unhealthy
+
+dcgmCounters:
+  # Where to put a ConfigMap of the counters that dcgm-exporter should collect: its own namespace.
+  # Empty makes none.
+  namespace: ""
 
 powerBoost:
   # Give a narrow tensor-parallel replica the power of its job's idle GPUs. This runs a privileged

@@ -14,6 +14,8 @@ prometheus:
   intervalSeconds: {{ .intervalSeconds | int }}
   {{- /* The default is here because Helm would merge one in values.yaml with the user's own. */}}
   exporters: {{ .exporters | default (dict "namespace" "gpu-operator|nvidia-gpu-operator|kube-amd-gpu") | toJson }}
+  nodeExporters: {{ .nodeExporters | default (dict "namespace" "monitoring") | toJson }}
+  signals: {{ .signals | toJson }}
   caFile: {{ if .caSecret.name }}/etc/trimtab/prometheus/ca.crt{{ end }}
   tokenFile: {{ if .tokenSecret.name }}/etc/trimtab/prometheus/token{{ end }}
   certFile: {{ if .clientCertSecret.name }}/etc/trimtab/prometheus/tls.crt{{ end }}

@@ -157,6 +157,21 @@ class AvoidedNode(Model):
     """True if a pod would rather wait than run there."""
 
 
+class Suspect(Model):
+    """A node that the job's own reports point at. They can move the job, but cordon nothing."""
+
+    node: str
+    """The node."""
+    reason: str
+    """What seems to be wrong, as one word."""
+    message: str
+    """The evidence."""
+    since: datetime
+    """When the reports first showed it."""
+    accused: datetime | None = None
+    """When it had lasted long enough to count. Trimtab then probes the node, once it is idle."""
+
+
 class BenchedGpu(Model):
     """A GPU that a tensor-parallel job does without, until it is repaired."""
 
@@ -211,6 +226,8 @@ class Status(Model):
     """How many pod names were given out. No name is given out twice."""
     avoided_nodes: list[AvoidedNode] = Field(default_factory=list)
     """Nodes from which new pods stay away."""
+    suspects: list[Suspect] = Field(default_factory=list)
+    """Nodes that the job's own reports point at."""
     benched_gpus: list[BenchedGpu] = Field(default_factory=list)
     """GPUs that a tensor-parallel job does without."""
     requeues: int = 0

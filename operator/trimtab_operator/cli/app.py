@@ -7,8 +7,10 @@ import typer
 
 from trimtab_operator.api.manifest import ManifestError
 from trimtab_operator.cli.demo import demo
+from trimtab_operator.cli.output import CommandError
 from trimtab_operator.cli.run import run
 from trimtab_operator.cli.validate import validate
+from trimtab_operator.control.edge import EdgeError
 from trimtab_operator.local.machine import LocalError
 
 app = typer.Typer(
@@ -24,6 +26,6 @@ def run_app() -> None:
     logging.basicConfig(format="[trimtab] %(message)s")
     try:
         app()
-    except (ManifestError, LocalError) as error:
+    except (CommandError, EdgeError, LocalError, ManifestError) as error:
         print(error, file=sys.stderr)
         sys.exit(2)

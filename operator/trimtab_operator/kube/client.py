@@ -9,10 +9,12 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import kubernetes
 import urllib3
+import yaml
 
 from trimtab_operator.control.edge import EdgeError
 
@@ -28,6 +30,14 @@ class ApiError(EdgeError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status  # 0 if there was no answer
+
+
+def log_in(kubeconfig: Path | None, context: str | None) -> None:
+    """Take the credentials of every later `Api` from a kubeconfig."""
+    try:
+        kubernetes.config.load_kube_config(str(kubeconfig) if kubeconfig else None, context)
+    except (kubernetes.config.ConfigException, OSError, yaml.YAMLError, TypeError) as error:
+        raise ApiError(0, f"cannot use the kubeconfig: {error}") from None
 
 
 class Api:

@@ -31,6 +31,11 @@ class CordonSettings(Model):
     """The labels of the nodes in scope. Empty means every node."""
     budget: Count | Percentage = "10%"
     """The most nodes that Trimtab may hold cordoned."""
+    breaker: Count | Percentage = "5%"
+    persistence_seconds: int = 240
+    probation_seconds: int = 3600
+    conditions: list[str] = Field(default_factory=list)
+    labels: list[str] = Field(default_factory=list)
 
     def covers(self, labels: Mapping[str, str]) -> bool:
         return self.mode is not Mode.DISABLED and self.node_selector.items() <= labels.items()

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from trimtab.protocol import HEARTBEAT_SECONDS, Report
 from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.policy.signals import PERSISTENCE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class NodeView:
     # yet repaired, by UUID.
     gpu_faults: Mapping[str, str] | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    ailment: str | None = None  # the soft fault for which Trimtab has cordoned it
 
 
 @dataclass(frozen=True)
@@ -81,3 +83,4 @@ class Snapshot:
     nodes: Mapping[str, NodeView] = field(default_factory=dict)
     refusal: Problem | None = None  # why the latest attempt to create a pod failed
     telemetry: Problem | None = None  # reason "Available" when all is well; None if not set up
+    persistence: float = PERSISTENCE_SECONDS

@@ -28,6 +28,9 @@ class PrometheusSettings(Model):
     interval_seconds: float = Field(default=15, gt=0)
     exporters: dict[LabelName, str] = Field(default_factory=dict)
     """A series counts only if each of these labels matches its regular expression."""
+    node_exporters: dict[LabelName, str] = Field(default_factory=dict)
+    """The same for node_exporter's series."""
+    signals: dict[str, Any] = Field(default_factory=dict)
     ca_file: str | None = None
     token_file: str | None = None
     cert_file: str | None = None

@@ -8,18 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from trimtab_operator.policy.signals import FATAL_XIDS
 from trimtab_operator.telemetry.origin import IDENTITY
 from trimtab_operator.telemetry.prometheus import Prometheus, Series
 
 WINDOW = "15m"
 STEP = "5s"  # the longest that a scraped code goes unseen
 LOWEST_BLANK = 2147483632  # DCGM's stand-ins for "no value" start here
-
-# NVIDIA's catalogue asks for a reset, a reboot or an inspection after each of these, and EKS'
-# node monitor counts each as a node fault. Disputed codes (63, 109) are left out.
-FATAL = frozenset(
-    {46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158}
-)
 
 TEMPERATURES = ("DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_TEMP_CELSIUS")
 
@@ -71,7 +66,7 @@ class XidMetric:
             if before is not None:
                 fresh |= codes - before
             before = codes
-        return Codes(FATAL & seen, FATAL & fresh)
+        return Codes(FATAL_XIDS & seen, FATAL_XIDS & fresh)
 
 
 METRICS = (

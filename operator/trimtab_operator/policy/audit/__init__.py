@@ -1,0 +1,1 @@
+"""Probing nodes: whom to pair with whom, and what the measurements mean."""

@@ -1,0 +1,18 @@
+"""What a probe concludes about one node."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Result(StrEnum):
+    PASSED = "Passed"
+    FAILED = "Failed"
+    INCONCLUSIVE = "Inconclusive"
+
+
+@dataclass(frozen=True)
+class Finding:
+    result: Result
+    evidence: str  # whole sentences, with the numbers
+    time: float  # when the probe began
+    tested_gpus: bool = False  # every GPU of the node did some work

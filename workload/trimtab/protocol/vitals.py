@@ -1,0 +1,54 @@
+"""What an agent measures of its own GPUs and connections. None means that it cannot tell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+MAX_GPUS = 64
+MAX_LINKS = 16
+MAX_XIDS = 16
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str  # as `WorkerReport.gpu` gives it
+    model: str = ""
+    # Shares, from 0 to 1.
+    sm_activity: float | None = None
+    sm_occupancy: float | None = None
+    tensor_activity: float | None = None
+    memory_bandwidth: float | None = None
+    memory_use: float | None = None
+    throttled: float | None = None  # of the time: by heat or a power brake, not by its power cap
+    clock_mhz: float | None = None
+    celsius: float | None = None
+    watts: float | None = None
+    # These are about the agent's whole life, and nothing before it.
+    xids: tuple[int, ...] = field(default=(), metadata={"max": MAX_XIDS})
+    uncorrectable_errors: int = 0
+    broken: bool = False  # its driver says that it is lost, or needs a reset
+
+
+@dataclass(frozen=True)
+class Link:
+    """What the pod sent to one address over TCP."""
+
+    peer: str
+    segments: float = 0.0
+    retransmits: float = 0.0
+    bytes: float = 0.0  # that were acknowledged
+    busy_seconds: float = 0.0  # with data in flight, and not held back by the receiving process
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """Shares and amounts are those of a sliding window."""
+
+    seconds: float  # its length
+    gpus: tuple[Gpu, ...] = field(default=(), metadata={"max": MAX_GPUS})
+    links: tuple[Link, ...] = field(default=(), metadata={"max": MAX_LINKS})  # the busiest
+    # TCP, in the pod's whole network namespace.
+    segments: float | None = None
+    retransmits: float | None = None
+    rdma_devices: int = 0  # that the container can open
+    rdma_bytes: float | None = None  # sent by those
