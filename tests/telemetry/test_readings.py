@@ -6,6 +6,7 @@ import pytest
 
 from tests.telemetry import servers
 from tests.telemetry.servers import eventually, line
+from trimtab_operator.telemetry.origin import Node
 from trimtab_operator.telemetry.prometheus import (
     Prometheus,
     PrometheusError,
@@ -148,7 +149,8 @@ def url(tmp_path_factory):
 
 def read_now(url, addresses=ADDRESSES, exporters=None):
     exporters = exporters or {"namespace": "gpu-operator|kube-amd-gpu"}
-    return read(PrometheusSettings(url=url, exporters=exporters), addresses, at=NOW)
+    nodes = {name: Node(tuple(own)) for name, own in addresses.items()}
+    return read(PrometheusSettings(url=url, exporters=exporters), nodes, at=NOW)
 
 
 @pytest.fixture(scope="module")
@@ -220,6 +222,6 @@ def test_a_live_exporter_that_has_just_started(tmp_path):
             with connect(settings) as prometheus:
                 eventually(lambda: prometheus.query(f"{TEMP}[1m:{STEP}]"))
             page.append(line(XID, 79, Hostname="n", UUID="G", err_code="79"))
-            (fault,) = eventually(lambda: read(settings, {"n": []})["n"].faults)
+            (fault,) = eventually(lambda: read(settings, {"n": Node()})["n"].faults)
             page.pop()
-            eventually(lambda: read(settings, {"n": []})["n"].is_over(fault.key))
+            eventually(lambda: read(settings, {"n": Node()})["n"].is_over(fault.key))

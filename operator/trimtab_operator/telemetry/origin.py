@@ -10,6 +10,14 @@ _NODE_LABELS = ("Hostname", "hostname", "node")
 IDENTITY = ",".join((*_NODE_LABELS, "job", "instance", "UUID", "gpu", "gpu_id"))
 
 
+@dataclass(frozen=True)
+class Node:
+    """What the cluster says of a machine."""
+
+    addresses: tuple[str, ...] = ()
+    gpus: int = 0  # its capacity; 0 if unknown
+
+
 @dataclass(frozen=True, order=True)
 class Origin:
     node: str

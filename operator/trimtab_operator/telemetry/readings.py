@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from trimtab_operator.policy.signals import Fault, Reading, event_key
+from trimtab_operator.policy.signals import PERSISTENCE_SECONDS, Fault, Reading, event_key
 from trimtab_operator.telemetry import xid
-from trimtab_operator.telemetry.origin import IDENTITY, Directory, Origin
+from trimtab_operator.telemetry.origin import IDENTITY, Directory, Node, Origin
 from trimtab_operator.telemetry.prometheus import PrometheusSettings, Series, connect
 
 # Not DCGM's aggregate counter, which remembers errors that were repaired long ago.
@@ -55,10 +55,15 @@ class _Draft:
 
 
 def read(
-    settings: PrometheusSettings, addresses: Mapping[str, Iterable[str]], at: float | None = None
+    settings: PrometheusSettings,
+    nodes: Mapping[str, Node] | None,
+    at: float | None = None,
+    *,
+    jobs: Iterable[frozenset[str]] = (),
+    persistence: float = PERSISTENCE_SECONDS,
 ) -> dict[str, Reading]:
-    """Blocks, and raises PrometheusError. `addresses` has an entry for each node that exists."""
-    directory = Directory(addresses)
+    """Blocks, and raises PrometheusError. `nodes` has an entry for each node that exists."""
+    directory = Directory({name: node.addresses for name, node in (nodes or {}).items()})
     with connect(settings) as prometheus:
 
         def ask(expression: str) -> ByOrigin:

@@ -1,0 +1,1 @@
+"""Which GPUs and links are bad, from statistics over the last few minutes."""
