@@ -24,7 +24,8 @@ class Release:
         self._helm("upgrade", "--install", self.name, CHART, "--values=-", *flags)
 
     def uninstall(self) -> None:
-        self._helm("uninstall", self.name, "--ignore-not-found")
+        """With no hook, which needs an image that can run."""
+        self._helm("uninstall", self.name, "--ignore-not-found", "--no-hooks")
 
     def pod(self) -> str:
         """The name of the operator's pod."""

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,8 @@ from tests.telemetry import servers
 from trimtab_operator.kube import fleet as fleet_module
 from trimtab_operator.kube.client import ApiError
 from trimtab_operator.kube.fleet import Fleet
-from trimtab_operator.policy.quarantine import CORDONED_LABEL, RECORD_ANNOTATION, CordonSettings
+from trimtab_operator.policy.quarantine import CordonSettings
+from trimtab_operator.policy.quarantine.record import CORDONED_LABEL, RECORD_ANNOTATION
 from trimtab_operator.policy.signals import Fault, Reading
 from trimtab_operator.telemetry.prometheus import PrometheusSettings
 
@@ -68,9 +70,9 @@ class Cluster:
         self.changes += 1
 
     async def request(self, method, path, body=None):
-        name = path.removeprefix("/api/v1/nodes/")
-        assert method == "PATCH"
-        self.patches.append(body)
+        name, _, subresource = path.removeprefix("/api/v1/nodes/").partition("/")
+        assert method == "PATCH" and ("status" in body) == (subresource == "status")
+        self.patches += [] if subresource else [body]
         if body["metadata"]["resourceVersion"] != self.stored[name]["metadata"]["resourceVersion"]:
             raise Failure(409)
         self.edit(name, body)
@@ -99,7 +101,7 @@ def cluster():
 @pytest.fixture
 def readings(monkeypatch):
     readings = dict.fromkeys("abc", HEALTHY)
-    monkeypatch.setattr(fleet_module, "read", lambda *_: dict(readings))
+    monkeypatch.setattr(fleet_module, "read", lambda *_, **__: dict(readings))
     return readings
 
 
@@ -111,27 +113,29 @@ async def test_an_ecc_error_in_prometheus_cordons_in_one_patch(cluster, tmp_path
         await fleet.run_pass()
         await fleet.run_pass()
     evidence = "G has 1 uncorrectable ECC error."
-    assert (fleet.telemetry.reason, fleet.fault("b")) == ("Available", evidence)
+    assert (fleet.telemetry.reason, fleet.verdict("b").fault) == ("Available", evidence)
     assert (cluster.cordoned, cluster.changes) == ("b", 1)
     assert cluster.events == [("Node", "b", "Cordoned", True)]
     (patch,) = cluster.patches
     assert patch["metadata"]["labels"] == {CORDONED_LABEL: "true"}
     record = json.loads(patch["metadata"]["annotations"][RECORD_ANNOTATION])
-    assert record["cordon"].pop("since")
-    cordon = {"evidence": evidence, "faults": {"G/ecc=1": evidence}}
-    assert record == {"version": 1, "cordon": cordon, "handled": ["G/ecc=1"]}
+    assert (record["version"], record["cordon"]["faults"]) == (1, {"G/ecc=1": evidence})
+    (condition,) = cluster.stored["b"]["status"]["conditions"]
+    assert (condition["type"], condition["status"]) == ("TrimtabFaulty", "True")
+    assert condition["message"].startswith(evidence)
+    assert "conditions" not in cluster.stored["a"]["status"]
 
     await fleet.run_pass()
     await fleet.run_pass()
     assert (fleet.telemetry.reason, cluster.changes) == ("PrometheusUnreachable", 2)
-    assert fleet.fault("b") == cluster.fleet().fault("b") == evidence
+    assert fleet.verdict("b").fault == cluster.fleet().verdict("b").fault == evidence
 
 
 async def test_no_series_is_a_problem(cluster, readings):
     readings.clear()
     fleet = cluster.fleet()
     await fleet.run_pass()
-    assert (fleet.telemetry.reason, fleet.fault("no-such-node")) == ("NoExporters", None)
+    assert (fleet.telemetry.reason, fleet.verdict("no-such-node").fault) == ("NoExporters", None)
 
 
 async def test_a_person_who_cordons_first_keeps_their_cordon(cluster, readings):
@@ -150,7 +154,7 @@ async def test_a_conflict_waits_for_the_next_pass(cluster, readings):
     fleet = cluster.fleet()
     cluster.edit("a", {})
     await fleet.run_pass()
-    assert (cluster.cordoned, fleet.fault("a")) == ("", "ECC")
+    assert (cluster.cordoned, fleet.verdict("a").fault) == ("", "ECC")
     cluster.sync()
     await fleet.run_pass()
     assert cluster.cordoned == "a"
@@ -176,7 +180,7 @@ async def test_an_uncordon_is_cleaned_up_without_prometheus(cluster, readings, m
     await fleet.run_pass()
     cluster.edit("a", {"spec": {"unschedulable": None}})
     cluster.sync()
-    assert fleet.fault("a") is None
+    assert fleet.verdict("a").fault is None
 
     monkeypatch.undo()
     fleet = cluster.fleet(f"http://127.0.0.1:{servers.free_port()}" if state == "down" else "")
@@ -185,20 +189,25 @@ async def test_an_uncordon_is_cleaned_up_without_prometheus(cluster, readings, m
     metadata = cluster.stored["a"]["metadata"]
     assert (cluster.cordoned, metadata["labels"]) == ("", {})
     record = json.loads(metadata["annotations"][RECORD_ANNOTATION])
-    assert record == {"version": 1, "handled": ["G/ecc=1"]}
+    assert (record["handled"], "cordon" in record) == (["G/ecc=1"], False)
     assert cluster.events[-1] == ("Node", "a", "CordonReleased", False)
 
 
-async def test_a_repaired_node_is_left_with_no_trace(cluster, readings):
-    readings["a"] = ECC
-    fleet = cluster.fleet()
-    await fleet.run_pass()
-    readings["a"] = HEALTHY
-    cluster.edit("a", {"spec": {"unschedulable": None}})
+async def test_a_repaired_node_returns_and_is_later_forgotten(cluster, readings, monkeypatch):
+    ready = {"type": "Ready", "status": "True"}
+    cluster.edit("a", {"status": {"conditions": [ready]}})
     cluster.sync()
-    await fleet.run_pass()
-    metadata = cluster.stored["a"]["metadata"]
-    assert metadata["annotations"] == metadata["labels"] == {}
+    fleet, start = cluster.fleet(), time.time()
+    for days, reading in [(0, ECC), (1, HEALTHY), (2, HEALTHY), (10, HEALTHY)]:
+        readings["a"] = reading
+        clock = SimpleNamespace(time=lambda days=days: start + days * 24 * 3600)
+        monkeypatch.setattr(fleet_module, "time", clock)
+        await fleet.run_pass()
+        assert cluster.cordoned == ("a" if days < 2 else "")
+    node = cluster.stored["a"]
+    assert node["metadata"]["annotations"] == node["metadata"]["labels"] == {}
+    kept, own = node["status"]["conditions"]
+    assert (kept, own["status"], own["reason"]) == (ready, "False", "InService")
 
 
 async def test_recommend_leaves_one_event_and_no_patch(cluster, readings):
@@ -210,8 +219,8 @@ async def test_recommend_leaves_one_event_and_no_patch(cluster, readings):
 
 
 async def test_an_error_does_not_end_the_loop(cluster, monkeypatch):
-    def read(*_):
-        monkeypatch.setattr(fleet_module, "read", lambda *_: {"a": ECC})
+    def read(*_, **__):
+        monkeypatch.setattr(fleet_module, "read", lambda *_, **__: {"a": ECC})
         raise RuntimeError("a bug")
 
     monkeypatch.setattr(fleet_module, "read", read)
@@ -226,7 +235,14 @@ async def test_jobs_are_woken_for_a_repair_under_a_standing_cordon(cluster, read
     fleet, sources = cluster.fleet(), frozenset({"GPU-1/ecc"})
     readings["a"] = Reading((Fault("GPU-1/ecc=1", "ECC"),), sources=sources)
     await fleet.run_pass()
-    assert (fleet.gpu_faults("a"), fleet.gpu_faults("b")) == ({"GPU-1": "ECC"}, None)
+    assert (fleet.verdict("a").gpu_faults, fleet.verdict("b").gpu_faults) == (
+        {"GPU-1": "ECC"},
+        None,
+    )
     readings["a"], changes = Reading(sources=sources), cluster.changes
     await fleet.run_pass()
-    assert (fleet.gpu_faults("a"), cluster.cordoned, cluster.changes) == ({}, "a", changes + 1)
+    assert (fleet.verdict("a").gpu_faults, cluster.cordoned, cluster.changes) == (
+        {},
+        "a",
+        changes + 1,
+    )

@@ -1,78 +1,18 @@
+"""Which nodes are cordoned, and within which limits."""
+
 from dataclasses import replace
 
 import pytest
 from pydantic import ValidationError
 
-from trimtab_operator.policy.quarantine import (
-    CORDONED_LABEL,
-    CordonSettings,
-    Memory,
-    Node,
-    Reason,
-    Record,
-    decide,
-    fault_of,
-    gpu_faults,
-    parse_record,
-)
+from tests.policy.fleet_world import HEALTHY, HOT, HOUR, STALE_XID, WARM, World, ecc, xid
+from trimtab_operator.policy.audit.finding import Result
+from trimtab_operator.policy.quarantine import CordonSettings, cordons
+from trimtab_operator.policy.quarantine.notices import Reason
+from trimtab_operator.policy.quarantine.record import CORDONED_LABEL, Hold, parse_record
+from trimtab_operator.policy.quarantine.survey import Accusation, NodeCondition
+from trimtab_operator.policy.quarantine.verdicts import Verdict
 from trimtab_operator.policy.signals import Fault, Reading
-
-HEALTHY = Reading(sources=frozenset({"G/ecc", "G/xid"}))
-STALE_XID = replace(HEALTHY, stale=frozenset({"G/xid=79"}))
-
-
-def ecc(count=1):
-    return replace(HEALTHY, faults=(Fault(f"G/ecc={count}", f"ECC {count}"),))
-
-
-def xid(code=79):
-    return replace(HEALTHY, faults=(Fault(f"G/xid={code}", f"XID {code}", f"XID {code}"),))
-
-
-class World:
-    """Nodes on which every decision is carried out."""
-
-    def __init__(self, names="abcdef", **settings):
-        self.settings = CordonSettings(**{"budget": "100%"} | settings)
-        self.nodes = {name: Node(name, {}, False, Record(version=1)) for name in names}
-        self.jobs, self.memories, self.events, self.writes = [], {}, [], 0
-
-    def set(self, name, **changes):
-        self.nodes[name] = replace(self.nodes[name], **changes)
-
-    def see(self, passes=3, **readings):
-        """Nodes that are not named are healthy; None means no data."""
-        readings = {name: r for name in self.nodes if (r := readings.get(name, HEALTHY))}
-        for _ in range(passes):
-            nodes = list(self.nodes.values())
-            decisions = decide(nodes, readings, self.jobs, self.memories, self.settings, 0)
-            for name, decision in decisions.items():
-                self.memories[name] = decision.memory
-                self.events += [(name, notice.reason) for notice in decision.notices]
-                if decision.write:
-                    self._write(self.nodes[name], decision.write)
-
-    def _write(self, node, write):
-        self.writes += 1
-        labels = {key: value for key, value in node.labels.items() if key != CORDONED_LABEL}
-        self.set(node.name, record=write.record, labels=labels)
-        if write.record.cordon:
-            self.set(node.name, unschedulable=True, labels=labels | {CORDONED_LABEL: "true"})
-        if write.notice:
-            self.events.append((node.name, write.notice.reason))
-
-    def restart(self):
-        self.memories = {}
-
-    def fault(self, name):
-        return fault_of(self.nodes[name], self.memories.get(name, Memory()), self.settings)
-
-    def gpus(self, name):
-        return gpu_faults(self.nodes[name], self.memories.get(name, Memory()), self.settings)
-
-    @property
-    def cordoned(self):
-        return "".join(name for name, node in self.nodes.items() if node.unschedulable)
 
 
 def waved_through(reading):
@@ -118,8 +58,8 @@ def test_a_wrong_budget_is_refused(budget):
 def test_the_budget_holds_across_a_restart_until_a_person_frees_it():
     world = World(budget=1)
     world.see(b=ecc(), c=ecc())
-    assert world.events == [("b", Reason.CORDONED), ("c", Reason.NO_BUDGET)]
-    assert (world.writes, world.fault("c")) == (1, "ECC 1")
+    assert world.events == [("b", Reason.CORDONED), ("c", Hold.NO_BUDGET)]
+    assert (world.stage("c"), world.fault("c")) == ("Suspect", "ECC 1")
     world.restart()
     world.see(a=ecc(), b=ecc())
     assert world.cordoned == "b"
@@ -148,7 +88,7 @@ def test_recommend_tells_once_for_each_event_and_writes_nothing():
     world = World(mode="Recommend")
     for reading in (ecc(), None, Reading(), ecc(), ecc(2)):
         world.see(a=reading)
-    assert world.events == [("a", Reason.RECOMMENDED)] * 2
+    assert world.events == [("a", Hold.RECOMMENDED)] * 2
     assert (world.writes, world.fault("a")) == (0, "ECC 2")
 
 
@@ -202,9 +142,9 @@ def test_an_unreadable_record_is_left_alone_and_may_be_a_cordon(annotation):
     world.set("a", record=record, unschedulable=True, labels={CORDONED_LABEL: "true"})
     world.set("b", record=record)
     world.see(b=ecc(), c=ecc())
-    assert (world.writes, world.fault("b")) == (0, None)
+    assert (world.cordoned, world.nodes["b"].record, world.fault("b")) == ("a", None, None)
     assert world.fault("a")
-    assert world.events == [("b", Reason.UNREADABLE), ("c", Reason.NO_BUDGET)]
+    assert world.events == [("b", Hold.UNREADABLE), ("c", Hold.NO_BUDGET)]
 
 
 @pytest.mark.parametrize(
@@ -273,3 +213,149 @@ def test_a_persons_cordon_and_a_gpu_with_no_uuid_concern_the_whole_node():
     world.set("a", unschedulable=True)
     world.see(a=ecc_on("GPU-1"), b=ecc_on("GPU-1", "GPU 3"))
     assert [(bool(world.fault(name)), world.gpus(name)) for name in "ab"] == [(True, None)] * 2
+
+
+def test_a_soft_fault_asks_jobs_to_leave_gently_until_a_hard_one_joins_it():
+    world = World()
+    world.see(a=WARM)
+    assert (world.stage("a"), world.verdict("a")) == ("Suspect", Verdict())
+    world.see(a=HOT)
+    assert (world.cordoned, world.verdict("a")) == ("a", Verdict(ailment="Hot."))
+    world.see(a=replace(HOT, faults=HOT.faults + ecc().faults))
+    assert world.verdict("a") == Verdict(fault="ECC 1")
+    assert world.reasons == [Reason.SUSPECT, Reason.CORDONED]
+
+
+def test_a_hard_fault_gets_the_budget_before_a_soft_one():
+    world = World(budget=1)
+    world.see(a=HOT, b=ecc())
+    assert (world.cordoned, world.verdict("a")) == ("b", Verdict())
+
+
+def test_a_flickering_suspicion_is_one_event_and_one_write_until_it_clears():
+    world = World()
+    for number in range(10):
+        warm = replace(WARM, suspicions=(replace(WARM.suspicions[0], evidence=f"{number}."),))
+        world.see(a=warm)
+        world.see(a=HEALTHY)
+        if number == 5:
+            world.restart()
+    assert (world.writes, world.reasons) == (1, [Reason.SUSPECT])
+    world.see(after=240)
+    assert (world.stage("a"), world.reasons[1:]) == ("InService", [Reason.CLEARED])
+
+
+def test_a_storm_trips_the_breaker_which_holds_through_gaps_restarts_and_its_fading():
+    world = World("abcdefghij", breaker="5%")
+    world.see(a=ecc())
+    world.see(after=300, **dict.fromkeys("abcd", ecc()))
+    assert (world.cordoned, world.reasons[1:]) == ("a", [Hold.STORM] * 3)
+    world.restart()
+    world.see(after=HOUR, **dict.fromkeys("abcd"))
+    world.see(after=HOUR, d=ecc())
+    assert (world.cordoned, world.stage("d")) == ("a", "Suspect")
+    world.see(after=HOUR, d=ecc(), e=ecc())
+    assert (world.cordoned, world.stage("c")) == ("ae", "InService")
+
+
+def test_faults_that_come_one_by_one_trip_no_breaker():
+    world, faulty = World(breaker=2), {}
+    for name in "abcde":
+        faulty[name] = ecc()
+        world.see(after=400, **faulty)
+    assert world.cordoned == "abcde"
+
+
+def test_a_held_node_can_be_waved_through():
+    world = World(breaker=0)
+    world.see(a=ecc())
+    world.write("a", cordons.release(world.nodes["a"].record, world.now))
+    world.see(a=ecc())
+    assert (world.stage("a"), world.fault("a")) == ("InService", None)
+
+
+DEADLOCK = {"KernelDeadlock": NodeCondition("True", "task blocked")}
+PATTERNS = {"conditions": ["KernelDead*=True", "Trimtab*=*"], "labels": ["amd.gpu.*=unhealthy"]}
+
+
+@pytest.mark.parametrize("telemetry", [True, False])
+@pytest.mark.parametrize(
+    ("marks", "evidence"),
+    [
+        ({"conditions": DEADLOCK}, "The node has the condition KernelDeadlock=True: task blocked"),
+        ({"labels": {"amd.gpu.3": "unhealthy"}}, "The node has the label amd.gpu.3=unhealthy."),
+        ({"conditions": {"KernelDeadlock": NodeCondition("Unknown")}}, None),
+        ({"conditions": {"TrimtabFaulty": NodeCondition("True")}}, None),
+        ({"labels": {"amd.gpu.3": "unhealthy-not", "amdXgpu.3": "unhealthy"}}, None),
+    ],
+)
+def test_other_tools_verdicts_are_evidence(marks, evidence, telemetry):
+    world = World(telemetry=telemetry, **PATTERNS)
+    world.set("a", **marks)
+    world.see(a=None)
+    assert (world.cordoned, world.fault("a")) == ("a" if evidence else "", evidence)
+
+
+def test_a_condition_on_most_of_the_fleet_blames_no_node():
+    world = World(**PATTERNS)
+    for name in "abcd":
+        world.set(name, conditions=DEADLOCK)
+    world.see()
+    assert (world.cordoned, set(world.reasons)) == ("", {Reason.SHARED})
+
+
+def test_an_unknown_condition_mends_nothing():
+    world = World(**PATTERNS)
+    for status, stage in [("True", "Cordoned"), ("Unknown", "Cordoned"), ("False", "Probation")]:
+        world.set("a", conditions={"KernelDeadlock": NodeCondition(status)})
+        world.see()
+        assert world.stage("a") == stage
+
+
+def accused(**settings):
+    world = World(**settings)
+    world.accusations["a"] = Accusation("A job says so.", world.now)
+    return world
+
+
+@pytest.mark.parametrize("probes", [True, False])
+def test_a_jobs_word_alone_cordons_nothing_and_its_node_is_not_probed_under_it(probes):
+    world = accused(probes=probes)
+    world.jobs = [frozenset("ab")]
+    world.see(passes=100)
+    assert (world.stage("a"), world.cordoned, world.probed) == ("Suspect", "", [])
+
+
+@pytest.mark.parametrize(
+    ("result", "stage"), [(Result.FAILED, "Cordoned"), (Result.PASSED, "InService")]
+)
+def test_a_probe_settles_an_accusation(result, stage):
+    world = accused()
+    world.see(passes=1)
+    world.probe("a", result)
+    world.see(passes=20)
+    assert (world.probed, world.stage("a")) == (["a"], stage)
+
+
+def test_probes_that_settle_nothing_come_ever_more_rarely():
+    world = accused()
+    world.probe("a", Result.INCONCLUSIVE)
+    world.see(passes=240)
+    assert (world.stage("a"), len(world.probed)) == ("Suspect", 7)
+
+
+def test_a_probe_from_before_the_accusation_does_not_answer_it():
+    world = World()
+    world.probe("a")
+    world.accusations["a"] = Accusation("A job says so.", world.now + 1)
+    world.see(passes=1)
+    assert world.probed == ["a"]
+
+
+def test_a_failed_probe_grows_too_old_to_cordon():
+    world = World(budget=0)
+    world.probe("a", Result.FAILED)
+    world.see()
+    world.settings = CordonSettings()
+    world.see(after=HOUR)
+    assert world.cordoned == ""

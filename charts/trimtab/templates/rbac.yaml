@@ -25,6 +25,12 @@ rules:
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch{{ if or (eq .Values.cordon.mode "Auto") .Values.powerBoost.enabled }}, patch{{ end }}]
+{{- if eq .Values.cordon.mode "Auto" }}
+# For the TrimtabFaulty condition.
+- apiGroups: [""]
+  resources: [nodes/status]
+  verbs: [patch]
+{{- end }}
 - apiGroups: [""]
   resources: [events]
   verbs: [create]

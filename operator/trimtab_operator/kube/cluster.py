@@ -61,7 +61,14 @@ class Cluster:
         missing = (name for name in parsed.status.pods if name not in pods)
         notes.refusals = {name: notes.refusals[name] for name in missing if name in notes.refusals}
         refusal = next((problem for _, problem in notes.refusals.values()), None)
-        return Snapshot(parsed, pods, nodes=nodes, refusal=refusal, telemetry=self._fleet.telemetry)
+        return Snapshot(
+            parsed,
+            pods,
+            nodes=nodes,
+            refusal=refusal,
+            telemetry=self._fleet.telemetry,
+            persistence=self._fleet.persistence,
+        )
 
     async def record(self, job: TrainingJob, status: Status) -> None:
         about = {"apiVersion": API_VERSION, "kind": KIND, "metadata": job.metadata.to_wire()}
@@ -115,11 +122,13 @@ class Cluster:
         node = self._state.nodes.named(name) or {}
         conditions = node.get("status", {}).get("conditions", [])
         unready = any(each["type"] == "Ready" and each["status"] != "True" for each in conditions)
+        verdict = self._fleet.verdict(name)
         return NodeView(
             down=unready or name in self._leases.lapsed,
-            fault=self._fleet.fault(name),
+            fault=verdict.fault,
             cordoned=node.get("spec", {}).get("unschedulable", False),
-            gpu_faults=self._fleet.gpu_faults(name),
+            gpu_faults=verdict.gpu_faults,
+            ailment=verdict.ailment,
             labels=node.get("metadata", {}).get("labels") or {},
         )
 

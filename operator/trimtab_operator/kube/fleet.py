@@ -3,34 +3,39 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
+from trimtab_operator.api.base import Mode
+from trimtab_operator.kube import nodes
 from trimtab_operator.kube.cache import Cache
-from trimtab_operator.kube.client import Api, ApiError
-from trimtab_operator.policy import quarantine
-from trimtab_operator.policy.quarantine import (
-    CORDONED_LABEL,
-    RECORD_ANNOTATION,
-    CordonSettings,
-    Memory,
-    Notice,
-    Reason,
-    Write,
-)
+from trimtab_operator.kube.client import Api, ApiError, Object
+from trimtab_operator.policy.audit.finding import Finding
+from trimtab_operator.policy.quarantine import CordonSettings
+from trimtab_operator.policy.quarantine.decide import Decision, decide
+from trimtab_operator.policy.quarantine.survey import Accusation, Memory, Node, Survey
+from trimtab_operator.policy.quarantine.verdicts import Verdict, verdict
 from trimtab_operator.policy.signals import Reading
 from trimtab_operator.policy.snapshot import Problem
+from trimtab_operator.telemetry import origin
 from trimtab_operator.telemetry.prometheus import PrometheusError, PrometheusSettings
 from trimtab_operator.telemetry.readings import read
 
 logger = logging.getLogger(__name__)
 
-AVAILABLE = Problem("Available", "Prometheus has GPU telemetry for this cluster's nodes.")
+AVAILABLE = Problem("Available", "Prometheus has telemetry for this cluster's nodes.")
 NO_EXPORTERS = Problem(
     "NoExporters",
-    "Prometheus has no GPU series that match prometheus.exporters and name a Node. "
+    "Prometheus has no series that match prometheus.exporters and name a Node. "
     "Check that it scrapes the GPU exporter, and the labels of its series.",
 )
+
+
+class Probes(Protocol):
+    @property
+    def findings(self) -> Mapping[str, Finding]: ...
+
+    def request(self, node: str) -> None: ...
 
 
 class Fleet:
@@ -42,32 +47,23 @@ class Fleet:
         prometheus: PrometheusSettings,
         job_nodes: Callable[[], Iterable[frozenset[str]]],
         on_change: Callable[[], None],
+        probes: Probes | None = None,
+        accusations: Callable[[float], Mapping[str, Accusation]] = lambda _: {},
     ) -> None:
         self.telemetry: Problem | None = None  # None when off, and before the first pass
-        self._api = api
-        self._nodes = nodes
-        self._cordon = cordon
-        self._prometheus = prometheus
-        self._job_nodes = job_nodes
-        self._on_change = on_change
+        self.persistence = cordon.persistence_seconds
+        self._api, self._nodes, self._probes = api, nodes, probes
+        self._cordon, self._prometheus = cordon, prometheus
+        self._job_nodes, self._accusations, self._on_change = job_nodes, accusations, on_change
         self._memories: dict[str, Memory] = {}
         # The resourceVersion that each cordon was sent for. Once the cache shows another, the
         # patch has either landed, and shows too, or never can.
         self._sent: dict[str, str] = {}
         self._announced: object = (None, {})
 
-    def fault(self, node: str) -> str | None:
-        """The evidence of a hardware fault that no person has waved through."""
-        raw = self._nodes.named(node)
-        if raw is None:
-            return None
-        memory = self._memories.get(node, Memory())
-        return quarantine.fault_of(self._view(raw), memory, self._cordon)
-
-    def gpu_faults(self, node: str) -> dict[str, str] | None:
-        """That evidence by UUID, if the fault and the cordon are about single GPUs."""
+    def verdict(self, node: str) -> Verdict:
         raw, memory = self._nodes.named(node), self._memories.get(node, Memory())
-        return quarantine.gpu_faults(self._view(raw), memory, self._cordon) if raw else None
+        return verdict(self._view(raw), memory, self._cordon) if raw else Verdict()
 
     async def run(self) -> None:
         while True:
@@ -78,32 +74,31 @@ class Fleet:
             await asyncio.sleep(self._prometheus.interval_seconds)
 
     async def run_pass(self) -> None:
-        readings = await self._read()
-        nodes = {raw["metadata"]["name"]: raw for raw in self._nodes.values()}
-        self._sent = {name: version for name, version in self._sent.items() if name in nodes}
-        views = [self._view(raw) for raw in nodes.values()]
-        decisions = quarantine.decide(
-            views, readings, self._job_nodes(), self._memories, self._cordon, time.time()
+        readings, now = await self._read(), time.time()
+        raws = {raw["metadata"]["name"]: raw for raw in self._nodes.values()}
+        self._sent = {name: version for name, version in self._sent.items() if name in raws}
+        survey = Survey(
+            nodes=[self._view(raw) for raw in raws.values()],
+            readings=readings,
+            findings=self._probes.findings if self._probes else None,
+            jobs=list(self._job_nodes()),
+            accusations=self._accusations(now),
         )
+        decisions = decide(survey, self._memories, self._cordon, now)
         self._memories = {name: decision.memory for name, decision in decisions.items()}
         for name, decision in decisions.items():
-            if decision.write:
-                await self._write(nodes[name], decision.write)
-            for notice in decision.notices:
-                await self._post(nodes[name], notice)
-        self._announce(nodes)
+            await self._carry_out(raws[name], decision)
+        self._announce(raws)
 
-    async def _read(self) -> dict[str, Reading]:
+    async def _read(self) -> dict[str, Reading] | None:
         if not self._prometheus.url:
-            return {}
-        addresses = {
-            raw["metadata"]["name"]: [
-                each["address"] for each in raw.get("status", {}).get("addresses") or ()
-            ]
-            for raw in self._nodes.values()
-        }
+            return None
+        known = {raw["metadata"]["name"]: _origin(raw) for raw in self._nodes.values()}
+        jobs = list(self._job_nodes())
         try:
-            readings = await asyncio.to_thread(read, self._prometheus, addresses)
+            readings = await asyncio.to_thread(
+                read, self._prometheus, known, jobs=jobs, persistence=self.persistence
+            )
             state = AVAILABLE if readings else NO_EXPORTERS
         except PrometheusError as error:
             readings, state = {}, Problem(error.reason, str(error))
@@ -112,52 +107,38 @@ class Fleet:
         self.telemetry = state
         return readings
 
-    def _view(self, raw: dict[str, Any]) -> quarantine.Node:
+    def _view(self, raw: Object) -> Node:
         metadata = raw["metadata"]
-        annotations = metadata.get("annotations") or {}
-        return quarantine.Node(
-            name=metadata["name"],
-            labels=metadata.get("labels") or {},
-            unschedulable=raw.get("spec", {}).get("unschedulable", False),
-            record=quarantine.parse_record(annotations.get(RECORD_ANNOTATION)),
-            in_doubt=self._sent.get(metadata["name"]) == metadata["resourceVersion"],
-        )
+        return nodes.view(raw, self._sent.get(metadata["name"]) == metadata["resourceVersion"])
 
-    async def _write(self, raw: dict[str, Any], write: Write) -> None:
-        """One patch, which applies only to the very Node that the decision saw."""
-        name, version = raw["metadata"]["name"], raw["metadata"]["resourceVersion"]
-        record = write.record
-        text = record.model_dump_json(by_alias=True, exclude_none=True)
-        blank = not (record.cordon or record.handled)
-        patch: dict[str, Any] = {
-            "metadata": {
-                "resourceVersion": version,
-                "annotations": {RECORD_ANNOTATION: None if blank else text},
-                "labels": {CORDONED_LABEL: "true" if record.cordon else None},
-            }
-        }
-        if record.cordon:
-            patch["spec"] = {"unschedulable": True}
-            self._sent[name] = version
+    async def _carry_out(self, raw: Object, decision: Decision) -> None:
+        name = raw["metadata"]["name"]
+        for notice in decision.notices:
+            await nodes.post(self._api, raw, notice)
+        if decision.probe and self._probes:
+            self._probes.request(name)
         try:
-            self._nodes.put(await self._api.request("PATCH", f"/api/v1/nodes/{name}", patch))
+            if turn := decision.write:
+                if turn.record.cordon:
+                    self._sent[name] = raw["metadata"]["resourceVersion"]
+                self._nodes.put(raw := await nodes.write(self._api, raw, turn.record))
+                if turn.notice:
+                    await nodes.post(self._api, raw, turn.notice)
+            if self._cordon.mode is Mode.AUTO:
+                self._nodes.put(await nodes.update_condition(self._api, raw))
         except ApiError as error:
             level = logging.DEBUG if error.status in (404, 409) else logging.WARNING
             logger.log(level, "Node %s waits for the next pass: %s", name, error)
-            return
-        if write.notice:
-            await self._post(raw, write.notice)
-
-    async def _post(self, raw: dict[str, Any], notice: Notice) -> None:
-        logger.info("Node %s: %s: %s", raw["metadata"]["name"], notice.reason, notice.message)
-        about = {"apiVersion": "v1", "kind": "Node", "metadata": raw["metadata"]}
-        warning = notice.reason is not Reason.RELEASED
-        await self._api.event(about, notice.reason.value, notice.message, warning=warning)
 
     def _announce(self, names: Iterable[str]) -> None:
         """Wake the jobs if they would now see something else."""
-        faults = {n: (fault, self.gpu_faults(n)) for n in names if (fault := self.fault(n))}
-        visible = (self.telemetry, faults)
+        verdicts = {name: found for name in names if (found := self.verdict(name)) != Verdict()}
+        visible = (self.telemetry, verdicts)
         if visible != self._announced:
             self._on_change()
             self._announced = visible
+
+
+def _origin(raw: Object) -> origin.Node:
+    addresses = raw.get("status", {}).get("addresses") or ()
+    return origin.Node(tuple(each["address"] for each in addresses), nodes.gpus(raw))

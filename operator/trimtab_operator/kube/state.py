@@ -8,12 +8,16 @@ from pydantic import ValidationError
 
 from trimtab_operator.api.base import API_VERSION, PLURAL
 from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.status import Suspect
 from trimtab_operator.kube import pod_status
 from trimtab_operator.kube.cache import Cache
 from trimtab_operator.kube.client import Api, Object
 from trimtab_operator.kube.manifests import JOB_UID_LABEL
+from trimtab_operator.policy.quarantine.survey import Accusation
 
 log = logging.getLogger(__name__)
+
+_ACCUSATION_SECONDS = 24 * 3600.0  # a finished job keeps its status for ever
 
 
 class ClusterState:
@@ -55,3 +59,20 @@ class ClusterState:
                 nodes = (pods[name]["spec"].get("nodeName") for name in members if name in pods)
                 found.append(frozenset(filter(None, nodes)))
         return found
+
+    def accusations(self, now: float) -> dict[str, Accusation]:
+        """For each node, the newest that a job has made."""
+        found = [
+            (suspect.accused.timestamp(), suspect, job["metadata"])
+            for job in self.jobs.values()
+            for suspect in map(Suspect.model_validate, job.get("status", {}).get("suspects", ()))
+            if suspect.accused
+        ]
+        return {
+            suspect.node: Accusation(
+                f"The job {job['namespace']}/{job['name']} reports: {suspect.message.rstrip('.')}.",
+                time,
+            )
+            for time, suspect, job in sorted(found, key=lambda each: each[0])
+            if now - time < _ACCUSATION_SECONDS
+        }

@@ -1,0 +1,90 @@
+"""Nodes as the quarantine sees them, and what it writes on them."""
+
+import logging
+import time
+
+from trimtab_operator.api.base import moment
+from trimtab_operator.api.spec import GPU_RESOURCES
+from trimtab_operator.kube.client import Api, Object
+from trimtab_operator.policy.quarantine import notices
+from trimtab_operator.policy.quarantine.notices import Notice
+from trimtab_operator.policy.quarantine.record import (
+    BLANK,
+    CONDITION,
+    CORDONED_LABEL,
+    RECORD_ANNOTATION,
+    Record,
+    parse_record,
+)
+from trimtab_operator.policy.quarantine.survey import Node, NodeCondition
+
+log = logging.getLogger(__name__)
+
+PATH = "/api/v1/nodes"
+
+
+def view(raw: Object, in_doubt: bool = False) -> Node:
+    metadata, status = raw["metadata"], raw.get("status", {})
+    conditions = {
+        each["type"]: NodeCondition(each["status"], each.get("message", ""))
+        for each in status.get("conditions") or ()
+    }
+    return Node(
+        name=metadata["name"],
+        labels=metadata.get("labels") or {},
+        unschedulable=raw.get("spec", {}).get("unschedulable", False),
+        record=parse_record((metadata.get("annotations") or {}).get(RECORD_ANNOTATION)),
+        in_doubt=in_doubt,
+        conditions=conditions,
+        ready=conditions.get("Ready", NodeCondition("True")).status == "True",
+        boot_id=status.get("nodeInfo", {}).get("bootID", ""),
+        gpus=gpus(raw),
+    )
+
+
+def gpus(raw: Object) -> int:
+    capacity = raw.get("status", {}).get("capacity") or {}
+    counts = (str(capacity.get(name, "")) for name in GPU_RESOURCES)
+    return sum(int(count) for count in counts if count.isdecimal())
+
+
+async def write(api: Api, raw: Object, record: Record) -> Object:
+    """The record, the label and the cordon in one patch, which applies only to this very Node."""
+    text = record.model_dump_json(by_alias=True, exclude_defaults=True)
+    patch: Object = {
+        "metadata": {
+            "resourceVersion": raw["metadata"]["resourceVersion"],
+            "annotations": {RECORD_ANNOTATION: None if record == BLANK else text},
+            "labels": {CORDONED_LABEL: "true" if record.cordon else None},
+        }
+    }
+    if record.cordon or view(raw).cordon:
+        patch["spec"] = {"unschedulable": True if record.cordon else None}
+    return await api.request("PATCH", f"{PATH}/{raw['metadata']['name']}", patch)
+
+
+async def update_condition(api: Api, raw: Object) -> Object:
+    """Make the node's condition say what its record does. One never in trouble gets none."""
+    metadata, conditions = raw["metadata"], raw.get("status", {}).get("conditions") or []
+    old: Object = next((each for each in conditions if each["type"] == CONDITION), {})
+    record = parse_record((metadata.get("annotations") or {}).get(RECORD_ANNOTATION))
+    if record is None or not (old or record.case):
+        return raw
+    new = notices.condition(record)
+    if new.items() <= old.items():
+        return raw
+    now = f"{moment(time.time()):%Y-%m-%dT%H:%M:%SZ}"
+    since = old.get("lastTransitionTime") if old.get("status") == new["status"] else now
+    new |= {"type": CONDITION, "lastHeartbeatTime": now, "lastTransitionTime": since or now}
+    others = [each for each in conditions if each is not old]
+    patch = {
+        "metadata": {"resourceVersion": metadata["resourceVersion"]},  # since the list is replaced
+        "status": {"conditions": [*others, new]},
+    }
+    return await api.request("PATCH", f"{PATH}/{metadata['name']}/status", patch)
+
+
+async def post(api: Api, raw: Object, notice: Notice) -> None:
+    log.info("Node %s: %s: %s", raw["metadata"]["name"], notice.reason, notice.message)
+    about = {"apiVersion": "v1", "kind": "Node", "metadata": raw["metadata"]}
+    await api.event(about, notice.reason.value, notice.message, warning=notice.is_warning)

@@ -1,0 +1,160 @@
+"""One pass over the nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from trimtab_operator.api.base import Mode, moment
+from trimtab_operator.policy.quarantine import blame, cordons
+from trimtab_operator.policy.quarantine.blame import Blame
+from trimtab_operator.policy.quarantine.cordons import Turn
+from trimtab_operator.policy.quarantine.evidence import Evidence, gather
+from trimtab_operator.policy.quarantine.notices import WHY_NOT, Notice, Reason
+from trimtab_operator.policy.quarantine.record import (
+    BLANK,
+    CORDONED_LABEL,
+    Hold,
+    Record,
+    Suspicion,
+)
+from trimtab_operator.policy.quarantine.settings import WEEK_SECONDS, CordonSettings
+from trimtab_operator.policy.quarantine.survey import Memory, Survey
+from trimtab_operator.policy.signals import Fault
+
+_FIRST_PROBE_PAUSE, _LONGEST_PROBE_PAUSE = 15, 3600
+
+
+@dataclass(frozen=True)
+class Decision:
+    memory: Memory
+    notices: tuple[Notice, ...]
+    write: Turn | None  # a new record. The node's label, cordon and condition follow from it
+    probe: bool
+
+
+def decide(
+    survey: Survey, memories: Mapping[str, Memory], settings: CordonSettings, now: float
+) -> dict[str, Decision]:
+    """One Decision for each node."""
+    evidences = gather(survey, settings, now)
+    memories = {name: memories.get(name, Memory()) for name in evidences}
+    blames = {name: blame.assign(each, memories[name]) for name, each in evidences.items()}
+    holds = blame.holds(survey.nodes, blames, settings, now)
+    busy, has_probes = frozenset[str]().union(*survey.jobs), survey.findings is not None
+    decisions = {}
+    for name, evidence in evidences.items():
+        case = _Case(evidence, blames[name], holds.get(name), settings, now)
+        memory, notices = case.remember(memories[name])
+        turn = case.turn(memory, has_probes)
+        wants_probe = turn.wants_probe or (evidence.accused and not evidence.node.cordon)
+        memory, probe = _pace(memory, wants_probe and has_probes and name not in busy, now)
+        decisions[name] = Decision(memory, notices, turn if case.writes(turn) else None, probe)
+    return decisions
+
+
+def _pace(memory: Memory, wanted: bool, now: float) -> tuple[Memory, bool]:
+    """Probes that settle nothing come ever more rarely."""
+    if not wanted:
+        return replace(memory, probes=0) if memory.probes else memory, False
+    pause = min(_FIRST_PROBE_PAUSE << min(memory.probes, 10), _LONGEST_PROBE_PAUSE)
+    if now < memory.probed + pause:
+        return memory, False
+    return replace(memory, probed=now, probes=memory.probes + 1), True
+
+
+@dataclass(frozen=True)
+class _Case:
+    evidence: Evidence
+    blame: Blame
+    hold: Hold | None
+    settings: CordonSettings
+    now: float
+
+    @property
+    def _stored(self) -> Record:
+        return self.evidence.node.record or BLANK
+
+    @property
+    def _suspicions(self) -> list[Fault]:
+        if self.evidence.node.cordon:
+            return []
+        return [each for each in self.evidence.suspicions if each.key not in self._stored.handled]
+
+    def remember(self, old: Memory) -> tuple[Memory, tuple[Notice, ...]]:
+        """What the next pass must know, and the Events that no write goes with."""
+        evidence, blame = self.evidence, self.blame
+        spared: list[tuple[Fault, Reason | Hold]] = [(f, Reason.SHARED) for f in blame.excused]
+        if self.hold:
+            spared += [(fault, self.hold) for fault in blame.blamed]
+        elif not (blame.blamed or self._stored.suspicion):
+            spared += [(fault, Reason.SUSPECT) for fault in self._suspicions[:1]]
+        told = {(key, reason) for key, reason in old.told if not evidence.is_over(key)}
+        notices = tuple(
+            Notice(reason, f"{fault.evidence} {WHY_NOT[reason]}")
+            for fault, reason in spared
+            if (fault.key, reason) not in told
+        )
+        # Missing data clears no fault, though nothing is cordoned on the memory of one.
+        unseen = [f for f in old.blamed if evidence.blind and not evidence.is_over(f.key)]
+        blamed = tuple({fault.key: fault for fault in (*unseen, *blame.blamed)}.values())
+        showing = blamed or self._suspicions
+        new = replace(
+            old,
+            seen=frozenset(fault.key for fault in blame.open + blamed),
+            blamed=blamed,
+            told=frozenset(told | {(fault.key, reason) for fault, reason in spared}),
+            suspected=self.now if showing or old.suspected is None else old.suspected,
+        )
+        return new, notices
+
+    def turn(self, memory: Memory, has_probes: bool) -> Turn:
+        node, record, now = self.evidence.node, self._tidied(memory), self.now
+        if record.cordon and not node.unschedulable:
+            return cordons.release(record, now)
+        if record.cordon and not node.cordon:
+            return cordons.yield_to_person(record)
+        if record.cordon:
+            if not self.evidence.in_scope or self.settings.mode is not Mode.AUTO:
+                return Turn(record)
+            faults = [fault for fault in self.blame.open if fault not in self.blame.excused]
+            return cordons.advance(record, self.evidence, faults, self.settings, has_probes, now)
+        if self.blame.blamed and not (self.hold or node.unschedulable):
+            return cordons.impose(record, self.evidence, self.blame.blamed, now)
+        return self._suspect(record, memory)
+
+    def writes(self, turn: Turn) -> bool:
+        node = self.evidence.node
+        stale = turn.record != node.record or (CORDONED_LABEL in node.labels) != bool(node.cordon)
+        return stale and node.record is not None and self.settings.mode is Mode.AUTO
+
+    def _tidied(self, memory: Memory) -> Record:
+        record, evidence = self._stored, self.evidence
+        handled = {
+            k for k in record.handled if not (evidence.is_over(k) or evidence.was_replaced(k))
+        }
+        handled |= {key for key, reason in memory.told if reason == Reason.SHARED}
+        changes: dict[str, object] = {"handled": sorted(handled)}
+        if record.returned and self.now >= record.returned.timestamp() + WEEK_SECONDS:
+            changes |= {"returned": None, "relapses": 0}
+        return record.model_copy(update=changes)
+
+    def _suspect(self, record: Record, memory: Memory) -> Turn:
+        old, new = record.suspicion, None
+        showing = self.blame.blamed if self.hold else self._suspicions
+        keys = sorted(fault.key for fault in showing)
+        if old and old.hold and not self.hold and not all(map(self._has_lapsed, old.keys)):
+            new = old
+        elif old and showing and old.hold is self.hold:  # its numbers move with every pass
+            same = set(keys) <= set(old.keys)
+            changes = {} if same else {"keys": keys, "evidence": showing[0].evidence}
+            new = old.model_copy(update=changes)
+        elif showing:
+            since = old.since if old and old.hold and self.hold else moment(self.now)
+            new = Suspicion(since=since, evidence=showing[0].evidence, keys=keys, hold=self.hold)
+        elif old and self.now < (memory.suspected or 0) + self.settings.persistence_seconds:
+            new = old  # so that a signal at its threshold does not make a stream of Events
+        notice = Notice(Reason.CLEARED, f"No longer seen: {old.evidence}") if old else None
+        return Turn(record.model_copy(update={"suspicion": new}), None if new else notice)
+
+    def _has_lapsed(self, key: str) -> bool:
+        showing = any(fault.key == key for fault in self.blame.open)
+        return not showing and (not self.evidence.blind or self.evidence.is_over(key))

@@ -1,0 +1,88 @@
+"""What is stored on a Node. Every later release must read it."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import AwareDatetime, Field, ValidationError
+
+from trimtab_operator.api.base import GROUP, Model
+
+RECORD_ANNOTATION = f"{GROUP}/record"
+CORDONED_LABEL = f"{GROUP}/cordoned"
+CONDITION = "TrimtabFaulty"
+
+
+class Stage(StrEnum):
+    IN_SERVICE = "InService"
+    SUSPECT = "Suspect"
+    CORDONED = "Cordoned"
+    PROBATION = "Probation"
+
+
+class Hold(StrEnum):
+    """What keeps a faulty node from being cordoned. Each is also the reason of an Event."""
+
+    RECOMMENDED = "CordonRecommended"
+    NO_BUDGET = "CordonBudgetExhausted"
+    STORM = "CordonBreakerOpen"
+    UNREADABLE = "RecordUnreadable"
+
+
+class Suspicion(Model):
+    since: AwareDatetime
+    evidence: str
+    keys: list[str]
+    hold: Hold | None = None
+    """Set if the evidence is enough for a cordon."""
+
+
+class Cordon(Model):
+    since: AwareDatetime
+    evidence: str
+    soft: bool = False
+    """True while every fault has only slowed work down."""
+    faults: dict[str, str] = Field(default_factory=dict)
+    """The evidence of each event that is not known to be mended, by key."""
+    sources: list[str] = Field(default_factory=list)
+    """The counters and gauges that showed the faults. They must report for the node to return."""
+    last_fault: AwareDatetime
+    boot_id: str = ""
+    """The node's at that time."""
+    gpus: int = 0
+    """How many it had."""
+    probation_until: AwareDatetime | None = None
+    awaits: str = ""
+    """For people: what must happen next."""
+
+
+class Record(Model):
+    version: Literal[1]
+    suspicion: Suspicion | None = None
+    cordon: Cordon | None = None
+    """Set while the node's cordon is Trimtab's."""
+    handled: list[str] = Field(default_factory=list)
+    """The keys of events that are never to be acted on again."""
+    relapses: int = Field(default=0, ge=0)
+    returned: AwareDatetime | None = None
+    """When its last cordon was lifted, if so recently that another would be a relapse."""
+
+    @property
+    def stage(self) -> Stage:
+        if self.cordon:
+            return Stage.PROBATION if self.cordon.probation_until else Stage.CORDONED
+        return Stage.SUSPECT if self.suspicion else Stage.IN_SERVICE
+
+    @property
+    def case(self) -> Cordon | Suspicion | None:
+        return self.cordon or self.suspicion
+
+
+BLANK = Record(version=1)
+
+
+def parse_record(annotation: str | None) -> Record | None:
+    """None for a record that is damaged, or of another version."""
+    try:
+        return BLANK if annotation is None else Record.model_validate_json(annotation)
+    except ValidationError:
+        return None

@@ -1,0 +1,64 @@
+"""What one pass over the nodes may look at, and what it hands to the next."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from trimtab_operator.policy.audit.finding import Finding
+from trimtab_operator.policy.quarantine.record import CORDONED_LABEL, Cordon, Record
+from trimtab_operator.policy.signals import Fault, Reading
+
+
+@dataclass(frozen=True)
+class NodeCondition:
+    status: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    labels: Mapping[str, str]
+    unschedulable: bool
+    record: Record | None  # None if unreadable
+    in_doubt: bool = False  # a cordon was sent, and may yet turn out to have landed
+    conditions: Mapping[str, NodeCondition] = field(default_factory=dict)
+    ready: bool = True
+    boot_id: str = ""
+    gpus: int = 0
+
+    @property
+    def cordon(self) -> Cordon | None:
+        """Trimtab's own, unless a person has lifted it, or claimed it by removing its label."""
+        stands = self.unschedulable and CORDONED_LABEL in self.labels
+        return self.record.cordon if stands and self.record else None
+
+    @property
+    def spends_budget(self) -> bool:
+        return self.in_doubt or bool(self.cordon) or (self.unschedulable and self.record is None)
+
+
+@dataclass(frozen=True)
+class Accusation:
+    """What a job says of a node. Its tenant can say anything, so only a probe can confirm it."""
+
+    evidence: str
+    time: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    nodes: Collection[Node]
+    readings: Mapping[str, Reading] | None = None  # None if telemetry is off
+    findings: Mapping[str, Finding] | None = None  # None if probes are off
+    jobs: Collection[frozenset[str]] = ()  # the nodes of each running job
+    accusations: Mapping[str, Accusation] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Memory:
+    seen: frozenset[str] = frozenset()  # the keys of its open faults, blamed or not
+    blamed: tuple[Fault, ...] = ()
+    told: frozenset[tuple[str, str]] = frozenset()  # the Events already left: key and reason
+    suspected: float | None = None  # when a suspicion last showed
+    probed: float = 0.0  # when a probe was last asked for
+    probes: int = 0  # how many in a row have settled nothing

@@ -1,0 +1,215 @@
+"""How a cordoned node comes back."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.policy.fleet_world import HEALTHY, HOT, HOUR, STALE_XID, WARM, World, ecc, xid
+from trimtab_operator.policy.audit.finding import Result
+from trimtab_operator.policy.quarantine import notices
+from trimtab_operator.policy.quarantine.notices import Reason
+from trimtab_operator.policy.quarantine.record import parse_record
+from trimtab_operator.policy.signals import Fault, Reading
+
+DAY = 24 * HOUR
+
+
+def on_probation(**options):
+    world = World(**options)
+    world.see(a=ecc())
+    world.see(passes=1)
+    assert world.stage("a") == "Probation"
+    return world
+
+
+def hours_until_lifted(world):
+    for hours in range(1, 200):
+        world.see(passes=1, after=HOUR)
+        if not world.cordoned:
+            return hours
+    return None
+
+
+def test_each_stage_has_its_event_and_its_condition():
+    world, conditions = World(), []
+    for after, reading in [(0, WARM), (0, HOT), (0, HEALTHY), (HOUR, HEALTHY), (0, None)]:
+        if reading is None:
+            world.probe("a")
+        world.see(passes=1, after=after, a=reading or HEALTHY)
+        condition = notices.condition(world.nodes["a"].record)
+        conditions.append((condition["reason"], condition["status"], world.cordoned))
+    assert conditions == [
+        ("Suspect", "Unknown", ""),
+        ("Cordoned", "True", "a"),
+        ("Probation", "False", "a"),
+        ("Probation", "False", "a"),
+        ("InService", "False", ""),
+    ]
+    assert world.reasons == [Reason.SUSPECT, Reason.CORDONED, Reason.PROBATION, Reason.RETURNED]
+    assert world.probed == ["a"]
+
+
+def test_each_relapse_doubles_the_wait_up_to_a_week_and_a_good_week_forgives():
+    world, waits = World(probes=False), []
+    for rest in [0] * 10 + [7 * DAY]:
+        world.see(after=rest)
+        world.see(a=HOT)
+        world.restart()
+        world.see(passes=1)
+        waits.append(hours_until_lifted(world))
+    assert waits == [1, 2, 4, 8, 16, 32, 64, 128, 168, 168, 1]
+
+
+def test_a_fault_during_probation_is_a_relapse():
+    world = on_probation(probes=False)
+    world.see(a=ecc())
+    assert (world.stage("a"), world.reasons[-1]) == ("Cordoned", Reason.RELAPSED)
+    world.see(passes=1)
+    assert hours_until_lifted(world) == 2
+
+
+@pytest.mark.parametrize("reading", [None, Reading(), Reading(sources=frozenset({"G/xid"})), WARM])
+def test_missing_partial_or_suspect_telemetry_lifts_nothing(reading):
+    world = on_probation(probes=False)
+    world.see(after=DAY, a=reading)
+    assert world.cordoned == "a"
+    world.see()
+    assert world.cordoned == ""
+
+
+@pytest.mark.parametrize("change", [{"ready": False}, {"gpus": 7}])
+def test_a_node_that_is_down_or_short_of_a_gpu_does_not_return(change):
+    world = World(probes=False)
+    world.set("a", gpus=8)
+    world.see(a=ecc())
+    world.set("a", **change)
+    world.see()
+    assert hours_until_lifted(world) is None
+
+
+@pytest.mark.parametrize("change", [{"mode": "Recommend"}, {"node_selector": {"pool": "x"}}])
+def test_a_node_that_is_no_longer_trimtabs_to_change_stays(change):
+    world = on_probation(probes=False)
+    world.settings = type(world.settings)(**change)
+    assert hours_until_lifted(world) is None
+
+
+def test_only_a_probe_that_passes_after_the_wait_clears_probation():
+    world = on_probation()
+    world.probe("a")
+    world.see(after=HOUR)
+    world.probe("a", Result.INCONCLUSIVE)
+    world.see()
+    assert world.stage("a") == "Probation"
+    assert "settled nothing" in world.nodes["a"].cordon.awaits
+    world.probe("a", Result.FAILED)
+    world.see()
+    assert (world.stage("a"), world.nodes["a"].record.relapses) == ("Cordoned", 1)
+
+
+def test_a_node_that_failed_a_probe_must_pass_one_to_begin_probation():
+    world = World()
+    world.probe("a", Result.FAILED)
+    world.see()
+    world.restart()
+    world.see(after=HOUR - 200)
+    assert (world.stage("a"), world.probed) == ("Cordoned", [])
+    world.see(passes=1, after=200)
+    world.probe("a", Result.FAILED)
+    world.see()
+    assert (world.stage("a"), world.probed) == ("Cordoned", ["a"])
+    world.probe("a")
+    world.see()
+    assert world.stage("a") == "Probation"
+
+
+@pytest.mark.parametrize("proof", ["reboot", "gpu probe"])
+def test_an_xid_that_ages_out_is_no_repair(proof):
+    world = World()
+    world.see(a=xid())
+    world.see(after=DAY, a=STALE_XID)
+    world.see(passes=1, after=DAY)
+    world.probe("a")
+    world.see(passes=300)
+    assert (world.stage("a"), world.probed) == ("Cordoned", ["a"])
+    if proof == "reboot":
+        world.set("a", boot_id="2")
+    else:
+        world.probe("a", tested_gpus=True)
+    world.see()
+    assert world.stage("a") == "Probation"
+
+
+def test_a_gpu_is_replaced_only_when_the_node_is_whole_without_it():
+    def gpus(*names, **extra):
+        return Reading(sources=frozenset(f"GPU-{name}/ecc" for name in names), **extra)
+
+    world = World(probes=False)
+    world.set("a", gpus=2)
+    world.see(a=gpus(1, 2, faults=(Fault("GPU-1/ecc=1", "ECC"),)))
+    for capacity in (2, 1):
+        world.set("a", gpus=capacity)
+        world.see(a=gpus(2))
+        assert world.stage("a") == "Cordoned"
+    world.set("a", gpus=2)
+    world.see(a=gpus(2, 3))
+    world.see(after=HOUR, a=gpus(2, 3))
+    assert (world.cordoned, world.nodes["a"].record.handled) == ("", [])
+
+
+def test_a_person_who_removes_the_label_owns_the_cordon():
+    world = World(probes=False, budget=1)
+    world.see(a=ecc())
+    world.set("a", labels={})
+    world.see(a=ecc(), b=ecc())
+    assert (world.cordoned, world.fault("a")) == ("ab", "ECC 1")
+    assert ("a", Reason.CLAIMED) in world.events
+    world.see()
+    world.see(after=DAY)
+    assert world.cordoned == "a"
+
+
+def test_a_stored_record_of_version_1_opens_whole():
+    stored = (
+        '{"version":1,"cordon":{"since":"2026-12-25T07:00:00Z","evidence":"ECC","soft":true,'
+        '"faults":{"G/ecc=1":"ECC"},"sources":["G/ecc"],"lastFault":"2026-12-25T07:00:00Z",'
+        '"bootId":"b","gpus":8,"probationUntil":"2026-12-25T09:00:00Z","awaits":"Wait."},'
+        '"handled":["G/ecc=1"],"relapses":1,"returned":"2026-12-24T07:00:00Z"}'
+    )
+    assert parse_record(stored).model_dump_json(by_alias=True, exclude_defaults=True) == stored
+
+
+READINGS = [None, HEALTHY, WARM, HOT, ecc(), ecc(2), xid(), STALE_XID]
+MOMENT = st.tuples(
+    st.fixed_dictionaries(dict.fromkeys("abcd", st.sampled_from(READINGS))),
+    st.sampled_from([0, 0, HOUR, DAY]),
+    st.sampled_from(["", "", "restart", "pass", "fail", "cordon", "uncordon"]),
+    st.sampled_from("abcd"),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(MOMENT, min_size=10, max_size=40))
+def test_no_history_breaks_the_limits(history):
+    world, theirs = World("abcd", budget=2), set()
+    for readings, after, event, name in history:
+        if event == "restart":
+            world.restart()
+        elif event in ("pass", "fail"):
+            world.now += after
+            world.probe(name, Result.PASSED if event == "pass" else Result.FAILED)
+        elif event == "uncordon":
+            world.set(name, unschedulable=False)
+            theirs.discard(name)
+        elif event == "cordon" and not world.nodes[name].unschedulable:
+            world.set(name, unschedulable=True)
+            theirs.add(name)
+        before = set(world.cordoned)
+        world.see(passes=1, after=0 if event == "pass" else after, **readings)
+        now = set(world.cordoned)
+        assert theirs <= now and len(now - theirs) <= 2
+        for each in now - before:
+            failed = each in world.findings and world.findings[each].result is Result.FAILED
+            assert failed or (readings[each] or HEALTHY).faults
+        for each in before - now:
+            assert readings[each] and world.findings[each].result is Result.PASSED
