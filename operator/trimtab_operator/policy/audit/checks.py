@@ -1,0 +1,26 @@
+"""What one kind of measurement says of one node."""
+
+from dataclasses import dataclass
+
+from trimtab_operator.policy.audit.finding import Result
+
+MIN_PEERS = 2
+
+
+@dataclass(frozen=True)
+class Check:
+    result: Result
+    text: str  # a clause if it passed, and a sentence if not
+    certain: bool = False  # no other pod's load could have caused the failure
+
+
+def passed(text: str = "") -> Check:
+    return Check(Result.PASSED, text)
+
+
+def failed(text: str, certain: bool = False) -> Check:
+    return Check(Result.FAILED, text, certain)
+
+
+def unknown(text: str) -> Check:
+    return Check(Result.INCONCLUSIVE, text)

@@ -1,0 +1,1 @@
+"""The probe: measure this node's processors, and its links to a few partners."""

@@ -1,0 +1,60 @@
+"""`python matmul.py COUNT`: time and check a product on each GPU, and print lines of JSON.
+
+It is run by path, and imports nothing of Trimtab's.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+
+import torch
+
+_SIZE = 4096
+_SECONDS = 0.5
+_PRODUCTS_PER_CHECK = 20
+
+
+def multiply(device: torch.device, size: int = _SIZE) -> tuple[float, bool]:
+    """FLOP/s, and whether any product that was checked was wrong.
+
+    The entries are -1, 0 and 1, so every partial sum is a small integer, which half precision
+    holds exactly in whatever order it is added up. A sound GPU is therefore right to the last bit.
+    """
+    generator = torch.Generator().manual_seed(0)
+    left, right = torch.randint(-1, 2, (2, size, size), generator=generator, dtype=torch.int8)
+    a, b = left.to(device).half(), right.to(device).half()
+    first = a @ b
+    # Freivalds' check, which costs the CPU three products with a vector.
+    vector = torch.randint(1, 1000, (size,), generator=generator).double()
+    expected = left.double() @ (right.double() @ vector)
+    wrong = not torch.equal(first.cpu().double() @ vector, expected)
+    best, end = 0.0, time.monotonic() + _SECONDS
+    while not best or time.monotonic() < end:
+        start = time.monotonic()
+        for _ in range(_PRODUCTS_PER_CHECK):
+            product = a @ b
+        wrong |= not torch.equal(product, first)  # which also waits for the GPU
+        best = max(best, 2 * size**3 * _PRODUCTS_PER_CHECK / (time.monotonic() - start))
+    return best, wrong
+
+
+def _say(**fields: object) -> None:
+    print(json.dumps(fields), flush=True)
+
+
+def main(count: int) -> None:
+    for index in range(min(count, torch.cuda.device_count())):
+        model = torch.cuda.get_device_name(index)
+        _say(index=index, model=model)
+        try:
+            flops, wrong = multiply(torch.device("cuda", index))
+        except RuntimeError as error:
+            _say(index=index, model=model, error=str(error).partition("\n")[0][:200] or "an error")
+        else:
+            _say(index=index, model=model, flops=flops, wrong=wrong)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
