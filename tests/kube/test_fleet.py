@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 import time
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from trimtab_operator.kube.fleet import Fleet
 from trimtab_operator.policy.quarantine import CordonSettings
 from trimtab_operator.policy.quarantine.record import CORDONED_LABEL, RECORD_ANNOTATION
 from trimtab_operator.policy.signals import Fault, Reading
+from trimtab_operator.telemetry import prometheus
 from trimtab_operator.telemetry.prometheus import PrometheusSettings
 
 ECC = Reading((Fault("G/ecc=1", "ECC"),), sources=frozenset({"G/ecc"}))
@@ -49,8 +51,8 @@ class Cluster:
         self.sync()
 
     def fleet(self, url="http://127.0.0.1", **cordon):
-        prometheus = PrometheusSettings(url=url, interval_seconds=0.01)
-        return Fleet(self, self, CordonSettings(**cordon), prometheus, list, self._changed)
+        settings = PrometheusSettings(url=url, interval_seconds=0.01)
+        return Fleet(self, self, CordonSettings(**cordon), settings, list, self._changed)
 
     def edit(self, name, patch):
         version = str(int(self.stored[name]["metadata"]["resourceVersion"]) + 1)
@@ -246,3 +248,37 @@ async def test_jobs_are_woken_for_a_repair_under_a_standing_cordon(cluster, read
         "a",
         changes + 1,
     )
+
+
+EMPTY = {"status": "success", "data": {"resultType": "vector", "result": []}}
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ((503, ""), "PrometheusUnreachable"),
+        (None, "PrometheusUnreachable"),  # too slow
+        ((200, json.dumps(EMPTY)), "NoExporters"),
+        ((200, json.dumps(EMPTY | {"warnings": ["a store is down"]})), "PrometheusUnreachable"),
+    ],
+)
+async def test_a_failing_prometheus_cordons_nothing_and_lifts_nothing(
+    cluster, readings, monkeypatch, answer, reason
+):
+    done = threading.Event()
+    with servers.serve(lambda _: answer or (done.wait(), (200, ""))[1]) as address:
+        fleet = cluster.fleet(f"http://{address}", budget=2)
+        readings.update(dict.fromkeys("abc", ECC))
+        await fleet.run_pass()
+        readings["a"] = HEALTHY  # so a is on probation
+        await fleet.run_pass()
+        cluster.edit("b", {"spec": {"unschedulable": None}})  # so c, which is faulty, has room
+        cluster.sync()
+
+        monkeypatch.undo()
+        monkeypatch.setattr(fleet_module, "time", SimpleNamespace(time=lambda: time.time() + 1e6))
+        monkeypatch.setattr(prometheus, "ANSWER_SECONDS", 30 if answer else 0.05)
+        await fleet.run_pass()
+        await fleet.run_pass()
+        done.set()
+    assert (fleet.telemetry.reason, cluster.cordoned) == (reason, "a")
