@@ -3948,6 +3948,12 @@ spec:
                     recoverySeconds:
                       description: 'The effect: how long it then took until the workers ran again.'
                       type: number
+                    stepSecondsAfter:
+                      description: 'The effect: how long a step took afterwards.'
+                      type: number
+                    stepSecondsBefore:
+                      description: How long a step took, for a decision that is to make steps faster.
+                      type: number
                     time:
                       description: When it was decided.
                       format: date-time
@@ -4010,6 +4016,11 @@ spec:
                 - Managed
                 - Elastic
                 type: string
+              movesInARow:
+                default: 0
+                description: Moves off suspect nodes since the job last trained with no suspect. It stops
+                  at 2.
+                type: integer
               notBefore:
                 description: The end of the current back-off.
                 format: date-time
@@ -4123,8 +4134,14 @@ spec:
                 description: Unexplained failures since the last progress. The job fails when they exceed
                   maxRetries.
                 type: integer
+              sharedXids:
+                description: Fatal XIDs that most of the job's nodes reported, and that therefore blame
+                  none.
+                items:
+                  type: integer
+                type: array
               startSeconds:
-                description: How long the workers took to reach trimtab.join.
+                description: How long the workers took to reach trimtab.join or trimtab.manage.
                 type: integer
               startTime:
                 description: When the job started or was last resumed.
@@ -4149,8 +4166,16 @@ spec:
                         once it is idle.
                       format: date-time
                       type: string
+                    ended:
+                      description: When the job left the node, or the reports ceased to show it.
+                      format: date-time
+                      type: string
                     message:
                       description: The evidence.
+                      type: string
+                    moving:
+                      description: When the job set out to leave the node.
+                      format: date-time
                       type: string
                     node:
                       description: The node.

@@ -45,3 +45,17 @@ def test_noise_and_small_gains_move_nothing():
     assert train(Balance(12, [1, 1]), 80, (0.1, 0.3), (0.1, 0.3), (0.1, 0.1)) == [6, 6]
     assert train(Balance(200, [1, 1]), 80, (0.1, 0.105)) == [100, 100]
     assert train(Balance(12, [1, 1]), 80, (0.0001, 0.0003)) == [6, 6]
+
+
+def test_a_small_share_that_only_a_fixed_cost_keeps_small_is_given_back():
+    balance = Balance(12, [1, 1])
+    assert train(balance, 8, (0.1, 0.3)) == [9, 3]
+    for _ in range(40):
+        balance.observe([1.0, 1.0])
+    assert balance.shares == [6, 6]
+
+
+def test_a_replica_that_stays_slow_is_tried_ever_more_rarely():
+    balance = Balance(12, [1, 1])
+    shares = [train(balance, 1, (0.1, 0.3)) for _ in range(1000)]
+    assert shares[8:].count([6, 6]) == 4 and shares[-1] == [9, 3]

@@ -10,6 +10,7 @@ from trimtab.protocol import Level
 from trimtab_operator.api.base import Model
 
 MAX_DECISIONS = 20
+MAX_SUSPECTS = 16
 
 
 class Phase(StrEnum):
@@ -58,6 +59,10 @@ class Decision(Model):
     """True if the action was only recommended."""
     recovery_seconds: float | None = None
     """The effect: how long it then took until the workers ran again."""
+    step_seconds_before: float | None = None
+    """How long a step took, for a decision that is to make steps faster."""
+    step_seconds_after: float | None = None
+    """The effect: how long a step took afterwards."""
 
     @property
     def headline(self) -> str:
@@ -170,6 +175,10 @@ class Suspect(Model):
     """When the reports first showed it."""
     accused: datetime | None = None
     """When it had lasted long enough to count. Trimtab then probes the node, once it is idle."""
+    moving: datetime | None = None
+    """When the job set out to leave the node."""
+    ended: datetime | None = None
+    """When the job left the node, or the reports ceased to show it."""
 
 
 class BenchedGpu(Model):
@@ -201,7 +210,7 @@ class Status(Model):
     level: Level = Level.SCRIPT
     """What the workers report that they can do: Script, Managed or Elastic."""
     start_seconds: int | None = None
-    """How long the workers took to reach trimtab.join."""
+    """How long the workers took to reach trimtab.join or trimtab.manage."""
     step: int | None = None
     """Steps committed, where Trimtab sees steps. It is stored every 10 seconds or so."""
     step_time: datetime | None = None
@@ -228,6 +237,10 @@ class Status(Model):
     """Nodes from which new pods stay away."""
     suspects: list[Suspect] = Field(default_factory=list)
     """Nodes that the job's own reports point at."""
+    moves_in_a_row: int = 0
+    """Moves off suspect nodes since the job last trained with no suspect. It stops at 2."""
+    shared_xids: list[int] = Field(default_factory=list)
+    """Fatal XIDs that most of the job's nodes reported, and that therefore blame none."""
     benched_gpus: list[BenchedGpu] = Field(default_factory=list)
     """GPUs that a tensor-parallel job does without."""
     requeues: int = 0

@@ -83,7 +83,7 @@ class Machine:
         parallel = self._job.spec.tensor_parallel
         labels = {parallel.domain_label: NODE} if parallel and parallel.domain_label else {}
         pods = {name: pod.view for name, pod in self._pods.items()}
-        return Snapshot(self._job, pods, nodes={NODE: NodeView(labels=labels)})
+        return Snapshot(self._job, pods, nodes={NODE: NodeView(labels=labels)}, movable=False)
 
     async def record(self, job: TrainingJob, status: Status) -> None:
         self._job = self._job.model_copy(update={"status": status})

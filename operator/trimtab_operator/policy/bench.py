@@ -68,8 +68,12 @@ def _is_known(draft: Draft, seat: Seat, why: Problem) -> bool:
     report, telemetry = draft.latest_report(seat[0]), draft.snapshot.telemetry
     if not report or seat[1] >= len(report.workers) or seat[0] not in draft.members:
         return False
+    gpu, known = report.workers[seat[1]].gpu, report.vitals.gpus if report.vitals else ()
+    own = (draft.node_name(seat[0]), FAULTY) in {(s.node, s.reason) for s in draft.status.suspects}
+    if own and why.reason == FAULTY and all(each.uuid != gpu for each in known):
+        return False  # its agent's word may have benched it, and now says nothing
     available = telemetry is not None and telemetry.reason == "Available"
-    return why.reason == CRASHING or (available and bool(report.workers[seat[1]].gpu))
+    return why.reason == CRASHING or (available and bool(gpu))
 
 
 def _describe(draft: Draft, seat: Seat) -> str:

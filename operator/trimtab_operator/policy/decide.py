@@ -9,11 +9,13 @@ from dataclasses import replace
 from trimtab_operator.policy import (
     bench,
     lifecycle,
+    moving,
     progress,
     recovery,
     regrouping,
     roster,
     starting,
+    suspects,
     tensor_parallel,
 )
 from trimtab_operator.policy.actions import DeleteJob, Outcome
@@ -36,6 +38,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
         progress.store_step(draft, step)
         if telemetry := snapshot.telemetry:
             draft.set_condition("TelemetryAvailable", telemetry.reason == "Available", telemetry)
+    suspects.retire(draft)
     for condition in draft.status.conditions:
         condition.observed_generation = draft.status.observed_generation
     if lifecycle.expired(draft):
@@ -58,7 +61,7 @@ def _advance(draft: Draft) -> None:
     lifecycle.begin(draft)
     if lifecycle.pass_deadline(draft) or lifecycle.requeued(draft) or tensor_parallel.refuse(draft):
         return
-    for step in (bench.review, _watch_training, recovery.watch_standby, _staff):
+    for step in (moving.review, bench.review, _watch_training, recovery.watch_standby, _staff):
         if not draft.status.phase.finished:
             step(draft)
 
@@ -73,8 +76,10 @@ def _watch_training(draft: Draft) -> None:
 
 def _staff(draft: Draft) -> None:
     roster.forgive_nodes(draft)
+    moving.replace_spares(draft)
     roster.resize(draft)
     if not draft.training:
         starting.try_to_start(draft)
     elif not draft.status.plan.group:
         starting.grow_by_restart(draft)
+        moving.move_by_restart(draft)

@@ -15,6 +15,7 @@ from trimtab_operator.api.status import (
 )
 from trimtab_operator.policy.snapshot import NodeView, Problem, Snapshot
 
+PREPARE_MOVE, MOVE = "PrepareMove", "MovePod"
 _MESSAGE_CHARS = 1000
 _MAX_AVOIDED_NODES = 64
 
@@ -72,7 +73,24 @@ class Draft:
         """Whether it is being deleted, or someone wants its node emptied."""
         view = self.snapshot.pods.get(pod)
         cordoned = self.node(pod).cordoned and not self.outlasts_fault(pod)
-        return (cordoned and self.spec.remediation.mode is Mode.AUTO) or bool(view and view.ending)
+        cordoned = cordoned and self.spec.remediation.mode is Mode.AUTO
+        return cordoned or bool((view and view.ending) or self.reason_to_move(pod))
+
+    def reason_to_move(self, pod: str) -> Problem | None:
+        """Why it is to give way as soon as a successor is ready. It continues "pod NAME ..."."""
+        if self.spec.remediation.mode is not Mode.AUTO:
+            return None
+        for each in self.status.suspects:
+            if each.moving and each.node == self.node_name(pod):
+                return Problem(each.reason, f"has a suspect node: {each.message}")
+        ailment = (self.node(pod).ailment or "").removesuffix(".")
+        return Problem("NodeAiling", f"has an ailing node: {ailment}") if ailment else None
+
+    @property
+    def vacated(self) -> tuple[str, ...]:
+        """The suspect nodes that the job is leaving, or has left."""
+        auto = self.spec.remediation.mode is Mode.AUTO
+        return tuple(each.node for each in self.status.suspects if auto and each.moving)
 
     def outlasts_fault(self, pod: str) -> bool:
         """Whether its node's fault is one of single GPUs, which the pod can train without."""

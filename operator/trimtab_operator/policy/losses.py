@@ -77,7 +77,7 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
         # A Plan lists only pods that were seen. Any other has yet to be created.
         gone = pod in draft.members
         return loss("PodDeleted", "was deleted", Blame.INFRASTRUCTURE) if gone else None
-    if node.cordoned and _must_leave(draft, pod):
+    if (node.cordoned or node.witnessed) and _must_leave(draft, pod):
         # No SIGTERM: a script would answer it by saving what a faulty GPU holds.
         return loss("NodeFaulty", f"has a faulty node: {node.fault}", Blame.HARDWARE)
     if ending := view.ending:

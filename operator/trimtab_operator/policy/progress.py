@@ -16,6 +16,8 @@ def note_level(draft: Draft) -> None:
     levels = {r.level if r else Level.SCRIPT for r in map(draft.report, draft.members)}
     if len(levels) == 1 and levels != {Level.SCRIPT}:
         draft.status.level = levels.pop()
+        if draft.status.level is Level.MANAGED and draft.status.start_seconds is None:
+            draft.status.start_seconds = round(draft.plan_age)
 
 
 def store_step(draft: Draft, step: int | None) -> None:

@@ -142,6 +142,8 @@ def _recommend_moves(draft: Draft) -> None:
     faulty = (pod for pod in draft.members if draft.node(pod).fault)
     if pod := next((pod for pod in faulty if not draft.outlasts_fault(pod)), None):
         node = draft.node(pod)
-        kind = "faulty node" if node.cordoned else "faulty node that is not cordoned"
+        kind = (
+            "faulty node" if node.cordoned or node.witnessed else "faulty node that is not cordoned"
+        )
         message = f"{draft.describe(pod)} has a {kind}: {node.fault}"
         draft.recommend("ReplacePod", Problem("NodeFaulty", message))

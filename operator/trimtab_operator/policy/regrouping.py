@@ -4,6 +4,8 @@ After a fault the old group is abandoned at once. Any other change, such as grow
 a cordoned node, takes effect when the workers' vote shows that all of them hold the new Plan.
 """
 
+from itertools import takewhile
+
 from trimtab.protocol import Level, Stage, State
 from trimtab_operator.api.status import GroupRecord, Phase
 from trimtab_operator.policy import (
@@ -13,6 +15,7 @@ from trimtab_operator.policy import (
     layout,
     lineup,
     losses,
+    moving,
     recovery,
     retries,
     roster,
@@ -21,13 +24,13 @@ from trimtab_operator.policy import (
     wording,
 )
 from trimtab_operator.policy.casualties import Casualties
-from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.draft import MOVE, Draft
 from trimtab_operator.policy.group import Seat
 from trimtab_operator.policy.lineup import Able, Lineup
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Blame, Problem
 
-_ACTIONS = "Regroup", "Reshard"
+_ACTIONS = "Regroup", "Reshard", MOVE
 
 
 def applies(draft: Draft) -> bool:
@@ -98,16 +101,27 @@ def _adjust(draft: Draft, able: Able, wanted: Lineup) -> None:
         return
     training = [seat for seat in current.seats if seat not in current.donors]
     if wanted != Lineup(training, current.paused, current.widths):  # else the donors are done
-        draft.record(*_decision(_why_adjust(draft, able, current, wanted), wanted))
+        _record_adjustment(draft, able, current, wanted)
     _seat(draft, wanted)
 
 
-def _why_adjust(draft: Draft, able: Able, current: Lineup, wanted: Lineup) -> Problem:
+def _record_adjustment(draft: Draft, able: Able, current: Lineup, wanted: Lineup) -> None:
     kept = {pod for pod, local in wanted.seats if (pod, local) not in wanted.donors}
-    if leaver := next((p for p in draft.members if p not in kept and draft.departs(p)), None):
-        ending = draft.snapshot.pods[leaver].ending
-        cause = ending.problem if ending else Problem("NodeCordoned", "has a cordoned node")
-        return Problem(cause.reason, f"{draft.describe(leaver)} {cause.message}")
+    leaver = next((pod for pod in draft.members if pod not in kept and draft.departs(pod)), None)
+    if not leaver:
+        draft.record(*_decision(_why_adjust(draft, able, current, wanted), wanted))
+        return
+    ending = draft.snapshot.pods[leaver].ending
+    move = None if ending else draft.reason_to_move(leaver)
+    cause = ending.problem if ending else move or Problem("NodeCordoned", "has a cordoned node")
+    why = Problem(cause.reason, f"{draft.describe(leaver)} {cause.message}")
+    action, why = _decision(why, wanted)
+    draft.record(MOVE if move else action, why)
+    if move:
+        draft.status.decisions[-1].step_seconds_before = moving.step_time(draft)
+
+
+def _why_adjust(draft: Draft, able: Able, current: Lineup, wanted: Lineup) -> Problem:
     if current.widths and min(current.widths) < (least := layout.widths(draft, able).least):
         return Problem("TooNarrow", f"a shard fits in memory only at width {least} or more")
     if not set(wanted.seats) <= set(current.seats):
@@ -124,7 +138,8 @@ def _is_settled(draft: Draft, liveness: Liveness) -> bool:
 def _announce(draft: Draft) -> None:
     record, status = draft.status.plan.group, draft.status
     pods = wording.count(status.plan.size, "pod")
-    last = status.decisions[-1]
+    recent = takewhile(lambda each: each.action != "Start", reversed(status.decisions))
+    changed = any(each.action in _ACTIONS and not each.recommended for each in recent)
     assert record
     if record.donors:
         return
@@ -135,7 +150,7 @@ def _announce(draft: Draft) -> None:
         status.phase = Phase.RECOVERING
         draft.set_condition("Running", False, Problem("WaitingForCapacity", message))
         starting.explain_wait(draft)
-    elif status.phase is not Phase.RUNNING or (last.action in _ACTIONS and not last.recommended):
+    elif status.phase is not Phase.RUNNING or changed:
         starting.announce_running(draft, wording.count(len(group.seats(draft)), "worker"))
         draft.set_condition("PodsReady", True, Problem("Ready", f"training on {pods}"))
 

@@ -28,6 +28,8 @@ def resize(draft: Draft) -> None:
     crippled = {each.pod for each in draft.status.benched_gpus} if paused else set()
     members = draft.members if draft.regroups else []
     departing = sum(draft.departs(pod) or pod in crippled for pod in members)
+    if not draft.status.plan.group:
+        departing = sum(bool(draft.reason_to_move(pod)) for pod in draft.members)
     pods = draft.status.pods
     wanted = max(draft.spec.nodes + draft.spec.spares + departing, draft.status.plan.size)
     del pods[wanted:]
@@ -38,11 +40,12 @@ def forgive_nodes(draft: Draft) -> None:
     status = draft.status
     status.avoided_nodes = [a for a in status.avoided_nodes if a.until.timestamp() > draft.now]
     shunned = set(draft.avoided(required=True))
+    spare = set(_spares(draft))
     # A pod's affinity cannot change, so one that still waits under outdated terms is made anew.
     outdated = {
         pod.name
         for pod in draft.snapshot.pods.values()
-        if (pod.node is None and pod.shuns - shunned)
+        if (pod.node is None and pod.shuns.difference(_shunned(draft, pod.name in spare)))
         or (pod.node in shunned and pod.running_since is None and not pod.ending)
     }
     replace(draft, outdated.difference(draft.members))
@@ -57,10 +60,21 @@ def actions(draft: Draft) -> Iterator[Action]:
         elif pod.name not in wanted or _outstays_job(draft, pod):
             yield DeletePod(pod.name)
     if not draft.status.phase.finished:
-        shun, dislike = draft.avoided(required=True), draft.avoided(required=False)
+        spare = set(_spares(draft))
+        dislike = tuple(dict.fromkeys(draft.avoided(required=False) + draft.vacated))
         for name in draft.status.pods:
             if name not in draft.snapshot.pods:
-                yield CreatePod(name, shun, dislike)
+                yield CreatePod(name, _shunned(draft, name in spare), dislike)
+
+
+def _spares(draft: Draft) -> list[str]:
+    """The pods that the job is at full size without: spares, and successors."""
+    return draft.status.pods[draft.spec.nodes :]
+
+
+def _shunned(draft: Draft, spare: bool) -> tuple[str, ...]:
+    """A pod that the job needs takes a slow node rather than none."""
+    return tuple(dict.fromkeys(draft.avoided(required=True) + (draft.vacated if spare else ())))
 
 
 def _outstays_job(draft: Draft, pod: PodView) -> bool:

@@ -73,6 +73,7 @@ class NodeView:
     gpu_faults: Mapping[str, str] | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     ailment: str | None = None  # the soft fault for which Trimtab has cordoned it
+    witnessed: bool = False  # the job's own agent has seen the fault; set by `suspects`
 
 
 @dataclass(frozen=True)
@@ -84,3 +85,4 @@ class Snapshot:
     refusal: Problem | None = None  # why the latest attempt to create a pod failed
     telemetry: Problem | None = None  # reason "Available" when all is well; None if not set up
     persistence: float = PERSISTENCE_SECONDS
+    movable: bool = True  # False where all pods share one machine, whatever they ask for

@@ -4,7 +4,7 @@ from trimtab.protocol import Level, State
 from trimtab_operator.api.base import moment, seconds
 from trimtab_operator.api.status import Phase
 from trimtab_operator.policy import retries
-from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.draft import PREPARE_MOVE, Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
 from trimtab_operator.policy.wording import count
@@ -20,7 +20,7 @@ def try_to_start(draft: Draft) -> None:
         retries.settle(draft)
     if status.phase.finished:
         return
-    ready = {pod for pod in status.pods if _is_ready(draft, liveness, pod)}
+    ready = {pod for pod in status.pods if is_ready(draft, liveness, pod)}
     size = min(len(ready), draft.spec.nodes)
     if size < _fewest_to_start(draft):
         explain_wait(draft)
@@ -48,7 +48,7 @@ def announce_running(draft: Draft, who: str) -> None:
     for decision in reversed(draft.status.decisions):
         if decision.recovery_seconds is not None or decision.action in ("Start", "Resume"):
             break
-        if not decision.recommended:
+        if not decision.recommended and decision.action != PREPARE_MOVE:
             decision.recovery_seconds = round(draft.now - decision.time.timestamp(), 2)
     why = Problem("Training", f"plan {draft.status.plan.number} runs on {who}")
     draft.status.phase = Phase.RUNNING
@@ -62,7 +62,7 @@ def grow_by_restart(draft: Draft) -> None:
     if status.level is not Level.MANAGED or not spec.checkpoint or draft.step is None:
         return
     standby = status.pods[status.plan.size :]
-    size = min(status.plan.size + sum(_is_ready(draft, liveness, p) for p in standby), spec.nodes)
+    size = min(status.plan.size + sum(is_ready(draft, liveness, p) for p in standby), spec.nodes)
     if size > status.plan.size and (size == spec.nodes or draft.plan_age >= _GROWTH_SECONDS):
         why = Problem("CapacityReturned", f"{size} pods can train, up from {status.plan.size}")
         draft.halt("RestartWorkers", why, graceful=True)
@@ -78,7 +78,7 @@ def _fewest_to_start(draft: Draft) -> int:
     return draft.spec.nodes if patient and not blocked else draft.spec.fewest_nodes
 
 
-def _is_ready(draft: Draft, liveness: Liveness, pod: str) -> bool:
+def is_ready(draft: Draft, liveness: Liveness, pod: str) -> bool:
     view, report = draft.snapshot.pods.get(pod), draft.report(pod)
     usable = view and view.address and not view.ending and view.revision == draft.spec.revision
     return bool(usable and report and report.state is State.IDLE and liveness.heard(pod))

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trimtab.protocol import Level, Plan, Saves, WorkerReport
+from trimtab.protocol import Level, Plan, Saves, Timing, WorkerReport
 
 SOCKET_VARIABLE = "TRIMTAB_SOCKET"
 PLAN_VARIABLE = "TRIMTAB_PLAN"
@@ -88,6 +88,7 @@ class Beat:
     terminated: bool = False
     step: int | None = None
     saves: Saves | None = None
+    timing: Timing | None = None
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+GPU_READER = "trimtab-gpus"  # the name of a child that is none of the job's processes
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def descendants() -> list[Process]:
     children = defaultdict(list)
     for process in _all_processes():
         children[process.parent].append(process)
-    found = list(children[os.getpid()])
+    found = [each for each in children[os.getpid()] if each.name != GPU_READER]
     for process in found:  # grows as it goes
         found += children[process.pid]
     return [process for process in found if not process.dead]

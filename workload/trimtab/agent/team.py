@@ -17,7 +17,18 @@ from dataclasses import dataclass
 
 from trimtab.agent import failures, processes
 from trimtab.agent.messages import Beat
-from trimtab.protocol import Cause, Failure, Level, Pace, Plan, Report, Stage, WorkerReport
+from trimtab.protocol import (
+    MAX_TIMINGS,
+    Cause,
+    Failure,
+    Level,
+    Pace,
+    Plan,
+    Report,
+    Stage,
+    Timing,
+    WorkerReport,
+)
 
 Send = Callable[[object], None]
 
@@ -191,7 +202,13 @@ class Team:
             stalled_seconds=idle if level is Level.ELASTIC else report.stalled_seconds,
             step_seconds=max(self._step_seconds, default=None),
             joined_seconds=now - self._joined_at if self._joined_at and not self.plan.group else 0,
+            timings=self._timings(),
         )
+
+    def _timings(self) -> tuple[Timing, ...]:
+        known = {local: line.beat.timing for local, line in self._lines.items() if line.beat.timing}
+        count = min(max(known, default=-1) + 1, MAX_TIMINGS)
+        return tuple(known.get(local) or Timing() for local in range(count))
 
     def _worker(self, local_rank: int) -> WorkerReport:
         seat, line = self._seats[local_rank], self._lines.get(local_rank)

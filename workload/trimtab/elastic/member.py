@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import signal
 import sys
 import time
 import zlib
+from collections.abc import Iterator
 from typing import NoReturn
 
 from torch import Tensor
@@ -25,6 +25,7 @@ from trimtab.elastic.vote import Ballot, Tally, Work
 from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
 from trimtab.protocol import Stage
+from trimtab.session.stopwatch import Stopwatch
 from trimtab.session.watch import Phase
 
 
@@ -47,7 +48,9 @@ class Member:
         self._balance, self._index = Balance(0, []), 0  # of this worker's replica
         self._seated = False  # it has not stood by since its last census
         self._joined = self._saved_for_sigterm = self._script_ended = False
-        replica.sharding.lockstep.waiting = functools.partial(session.watch.during, waiting=True)
+        self.stopwatch = Stopwatch(replica.device)
+        session.timing = self.stopwatch.read
+        replica.sharding.lockstep.waiting = self._waiting_for_replica
         if self.seating.elastic:
             session.announce(**replica.sharding.describe_device())
             worker.after_script(self._linger)
@@ -127,6 +130,7 @@ class Member:
         self._replica.update(self.seating.plan.number, tally.used, factor)
         self.session.step = self._witnessed = self._replica.state.step
         self._agreed, self._calls = tally, 0
+        self.stopwatch.lap(self._balance.shares[self._index])
         self._balance.observe(tally.seconds if tally.sums.balance else None)
         self.session.watch.enter(Phase.BETWEEN)
 
@@ -165,6 +169,14 @@ class Member:
                 self._wait_for_plan()
             else:
                 self._stand_by()
+
+    @contextlib.contextmanager
+    def _waiting_for_replica(self) -> Iterator[None]:
+        running = self.stopwatch.stop()
+        with self.session.watch.during(waiting=True):
+            yield
+        if running:
+            self.stopwatch.start()
 
     def _carry_out_agreement(self) -> None:
         """Only now, so that what the script does after a commit is part of the state."""
@@ -210,6 +222,7 @@ class Member:
         self._saver.reports = group.rank == 0
         self._balance = Balance(self._batch_size, [len(ranks) for ranks in replicas])
         self._index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
+        self.stopwatch.reset(sum(p.numel() for part in replica.sharding.parts for p in part.cuts))
         session.step, leader = replica.state.step, taken.leader == group.rank
         session.announce(stage=Stage.MEMBER, group=seating.plan.number, leader=leader)
         chief, wanted = taken.entries[0], any(each.wants_save for each in taken.entries)

@@ -90,6 +90,7 @@ class Step:
             self._group.check()
             self._require_weighed()
             self._taken, self._unweighed = self._taken + 1, batch.size
+            self._shop.member.stopwatch.start()
             yield batch.data
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
@@ -116,6 +117,7 @@ class Step:
             self._shop.replica.gradients.backward(scaled, last=self._taken == len(self._sizes))
             self._weight += weight
             self._loss = self._loss + loss.detach().double().reshape(()) * weight
+        self._shop.member.stopwatch.stop()
 
     def commit(self, max_grad_norm: float | None = None) -> None:
         """Agree on the step with all workers, clip, and step the optimizer and its schedulers."""
@@ -154,6 +156,7 @@ class Step:
         try:
             if began_update:
                 return False
+            shop.member.stopwatch.stop()
             shop.replica.restore_buffers()
             too_large = isinstance(error, torch.OutOfMemoryError) and self._shrink_micro_batch()
             if too_large or (isinstance(error, Interrupted) and self._only_replica_broke()):

@@ -16,10 +16,12 @@ from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.folder import CheckpointError
 from trimtab.data import order
 from trimtab.data.loader import Loader
+from trimtab.managed.forward import ForwardTimer
 from trimtab.managed.peers import Peers
 from trimtab.managed.step import Feed, Step
 from trimtab.protocol import Level
 from trimtab.session.session import Session
+from trimtab.session.stopwatch import Stopwatch
 from trimtab.session.watch import Phase
 from trimtab.state import TrainingState
 
@@ -85,6 +87,9 @@ class Run:
         self._session, self._watch, self._checkpoints = session, session.watch, checkpoints
         self._plan, self._nonce = self._peers.broadcast([session.worker.born, secrets.randbits(64)])
         self._save_wanted = self._unsaved = False
+        self._stopwatch = Stopwatch(feed.loader.device)
+        self._timer = ForwardTimer(model, self._stopwatch)
+        session.timing = self._stopwatch.read
         if checkpoints:
             if self.is_leader:
                 session.saves = checkpoints.saves
@@ -105,15 +110,18 @@ class Run:
         A step counts once the loop's body has ended. On SIGTERM this saves, and exits with 143.
         """
         phase, step = Phase.START, None
+        samples = sum(size or 1 for size in self._feed.sizes()[self._peers.rank])  # with stand-ins
         try:
             while self._cross_boundary(last=self._state.step >= total):
                 self._watch.enter(phase)
-                yield (step := Step(self._state.step, self._feed, self._model, self._watch))
+                step = Step(self._state.step, self._feed, self._model, self._watch, self._timer)
+                yield step
                 if not step._finished:
                     raise RuntimeError(
                         "a step ended before its last micro-batch: samples were lost"
                     )
                 self._session.step = self._state.step = step.number + 1
+                self._stopwatch.lap(samples)
                 phase, self._unsaved = Phase.STEP, True
         finally:
             if self._checkpoints and step and step._started and not step._finished:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from trimtab.data import order
 from trimtab.data.loader import Loader
+from trimtab.managed.forward import ForwardTimer
 from trimtab.managed.peers import Peers
 from trimtab.session.watch import Phase, Watch
 
@@ -49,9 +50,11 @@ class Step:
     number: int
     """Counted from 0."""
 
-    def __init__(self, number: int, feed: Feed, model: nn.Module, watch: Watch) -> None:
+    def __init__(
+        self, number: int, feed: Feed, model: nn.Module, watch: Watch, timer: ForwardTimer
+    ) -> None:
         self.number = number
-        self._feed, self._model, self._watch = feed, model, watch
+        self._feed, self._model, self._watch, self._timer = feed, model, watch, timer
         self._factor: float | None = None  # of the micro-batch in hand
         self._started = self._scaled = self._finished = False
 
@@ -75,7 +78,12 @@ class Step:
             batch = next(batches, None)
             self._factor, self._scaled = weight * peers.world / (total or 1), False
             with self._synchronising(index == len(own) - 1):
-                yield batch if weight else self._stand_in(weights)
+                batch = batch if weight else self._stand_in(weights)
+                self._timer.start()
+                try:
+                    yield batch
+                finally:
+                    self._timer.stop()
             if not self._scaled:
                 raise RuntimeError("each micro-batch's loss must go through step.scale()")
         self._factor, self._finished = None, True
@@ -86,6 +94,7 @@ class Step:
         if self._factor is None:
             raise RuntimeError("step.scale() belongs inside the loop over step.micro_batches()")
         self._scaled = True
+        self._timer.stop()
         return loss * self._factor
 
     def _gather(self, own: Iterable[float | Tensor], count: int) -> list[list[float]]:

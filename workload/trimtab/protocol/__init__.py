@@ -23,6 +23,8 @@ from trimtab.protocol.vitals import Vitals
 
 MAX_REPORT_BYTES = 64 * 1024
 MAX_WORKERS = 256  # in a pod
+MAX_TIMINGS = 32  # of a pod's first workers; more would not fit in a report
+TIMED_SPANS = 8
 MAX_PLAN_BYTES = 4 * 1024 * 1024
 MAX_FAILURE_CHARS = 4000
 HEARTBEAT_SECONDS = 1.0
@@ -209,6 +211,17 @@ class WorkerReport:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """A worker's own computation, without its waits. At the Managed level, its forward passes."""
+
+    # For a sample: the mean in each of the latest spans, of at least a second and at least a step.
+    seconds: tuple[float, ...] = dataclasses.field(default=(), metadata={"max": TIMED_SPANS})
+    samples: float = 0.0  # that it computes on in a step
+    step_seconds: float = 0.0  # from one step to the next, with all waits
+    weights: float = 0.0  # how many it holds of a tensor-parallel model
+
+
+@dataclass(frozen=True)
 class Saves:
     """What has become of a job's checkpoints, as its leader knows."""
 
@@ -233,6 +246,7 @@ class Report:
     workers: tuple[WorkerReport, ...] = dataclasses.field(default=(), metadata={"max": MAX_WORKERS})
     saves: Saves | None = None
     terminated: bool = False  # the pod has had a SIGTERM
+    gpu_faults: int = 0  # how many `vitals` has shown; a new one is news, unlike the rest of them
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
@@ -243,3 +257,7 @@ class Report:
     # How long a worker has waited in `join` for the first group.
     joined_seconds: float = dataclasses.field(default=0.0, compare=False)
     vitals: Vitals | None = dataclasses.field(default=None, compare=False)
+    # By local rank. A worker that has none has an empty one.
+    timings: tuple[Timing, ...] = dataclasses.field(
+        default=(), compare=False, metadata={"max": MAX_TIMINGS}
+    )

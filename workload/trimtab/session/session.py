@@ -14,7 +14,7 @@ from typing import Any
 
 from trimtab import protocol
 from trimtab.agent import environment, messages
-from trimtab.protocol import Knobs, Level, Plan, Saves, Stage, WorkerReport
+from trimtab.protocol import Knobs, Level, Plan, Saves, Stage, Timing, WorkerReport
 from trimtab.session.watch import Watch
 
 _BEAT_SECONDS = 0.2
@@ -31,6 +31,7 @@ class Session:
         self.watch = Watch()
         self.step: int | None = None  # steps committed; sent with the next beat
         self.saves: Callable[[], Saves | None] = lambda: None
+        self.timing: Callable[[], Timing | None] = lambda: None
         self.terminated = False  # by SIGTERM
         born = int(os.environ.get(messages.PLAN_VARIABLE, 0))
         gpu = _visible_gpu(self.local_rank)
@@ -91,6 +92,7 @@ class Session:
                     self.terminated,
                     self.step,
                     self.saves(),
+                    self.timing(),
                 )
                 self._agent.sendall(protocol.encode(beat))
         return min(due, _BEAT_SECONDS)

@@ -1,0 +1,156 @@
+"""Which node is behind a job's lossy or slow connections.
+
+A connection has two ends, so one bad edge proves nothing against either. A node is blamed if its
+edges to several others are bad, while the edges that do not touch it are good.
+
+The limits come from gloo all-reduces among three network namespaces. There, 1% of loss read 0.7% to
+2.0%, and no loss 0.00%. An 80 Mbit/s cap made both of a node's edges 12 times slower or more. A
+starved CPU, which acknowledges late, slowed its inbound edge 6 times, but its outbound one only 2.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from trimtab.protocol.vitals import Link
+from trimtab_operator.policy.wording import count
+
+LOSSY, SLOW = "PacketLoss", "SlowLink"
+# A suspicion begins at the first of each pair, and lasts down to the second.
+_FIRM_LOSS, _LEAST_LOSS = 0.005, 0.0025  # of segments
+_FIRM_SLOWDOWN, _LEAST_SLOWDOWN = 5.0, 3.0
+_FIRM_BUSY, _LEAST_BUSY = 0.25, 0.15  # of the time; a link that is mostly idle holds nobody up
+_LOSS_CONTRAST = 4  # times the loss elsewhere
+_FEWEST_SEGMENTS, _FEWEST_RETRANSMITS = 1000, 10
+_BULK_BYTES_PER_SECOND = 1e6  # less is control messages, whose time is that of delayed ACKs
+_TICK_SECONDS = 0.01
+_LARGEST = 1e18
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    seconds: float
+    link: Link
+
+    @classmethod
+    def of(cls, source: str, target: str, link: Link, seconds: float) -> Self | None:
+        numbers = seconds - 1, link.segments, link.retransmits, link.bytes, link.busy_seconds
+        sane = all(0 <= each < _LARGEST for each in numbers)
+        return cls(source, target, seconds, link) if sane else None
+
+    @property
+    def lost(self) -> float:
+        return min(self.link.retransmits / max(self.link.segments, 1), 1.0)
+
+    @property
+    def rate(self) -> float:
+        return self.link.bytes / max(self.link.busy_seconds, _TICK_SECONDS)
+
+    @property
+    def busy(self) -> float:
+        return min(self.link.busy_seconds / self.seconds, 1.0)
+
+    def other(self, node: str) -> str:
+        return self.target if node == self.source else self.source
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: str
+    reason: str
+    message: str
+    firm: bool
+    alone: bool = True  # no other node could be the cause
+    loss: float = 0.0  # the share of the time that it costs, where that shows
+
+
+@dataclass(frozen=True)
+class _Star:
+    """A node's edges, and the median of a measure over all others, if there are any."""
+
+    node: str
+    edges: list[Edge]
+    elsewhere: float | None
+
+    def is_hub_of(self, bad: list[Edge]) -> bool:
+        return len({edge.other(self.node) for edge in bad}) > 1 and 2 * len(bad) >= len(self.edges)
+
+
+def find(edges: Sequence[Edge]) -> list[Finding]:
+    slow = list(_slow(edges))
+    lossy = list(_lossy(edges, explained={each.node for each in slow}))
+    return slow + lossy
+
+
+def _slow(edges: Sequence[Edge]) -> Iterator[Finding]:
+    bulk = [edge for edge in edges if edge.link.bytes >= _BULK_BYTES_PER_SECOND * edge.seconds]
+    hubs = {}
+    for star in _stars(bulk, lambda edge: edge.rate):
+        if bad := _slow_both_ways(star, _LEAST_SLOWDOWN, _LEAST_BUSY):
+            hubs[star.node] = star, bad
+    for node, (star, bad) in hubs.items():
+        if star.elsewhere and any(edge.other(node) not in hubs for edge in bad):
+            rate = statistics.median(edge.rate for edge in bad)
+            message = (
+                f"its connections carry {rate / 1e6:.0f} MB/s, "
+                f"and the job's others {star.elsewhere / 1e6:.0f} MB/s"
+            )
+            firm = bool(_slow_both_ways(star, _FIRM_SLOWDOWN, _FIRM_BUSY))
+            loss = min(edge.busy for edge in bad) * (1 - rate / star.elsewhere)
+            yield Finding(node, SLOW, message, firm, loss=loss)
+
+
+def _slow_both_ways(star: _Star, slowdown: float, busy: float) -> list[Edge]:
+    limit = (star.elsewhere or 0) / slowdown
+    bad = [edge for edge in star.edges if edge.rate <= limit and edge.busy >= busy]
+    directions = {edge.source == star.node for edge in bad}
+    return bad if len(directions) == 2 and star.is_hub_of(bad) else []
+
+
+def _lossy(edges: Sequence[Edge], explained: set[str]) -> Iterator[Finding]:
+    """`explained` has the nodes whose links are slow, which can cause loss too."""
+    counted = [edge for edge in edges if edge.link.segments >= _FEWEST_SEGMENTS]
+    suspects = []
+    for star in _stars(counted, lambda edge: edge.lost):
+        limit = max(_LEAST_LOSS, _LOSS_CONTRAST * (star.elsewhere or 0))
+        if bad := [edge for edge in star.edges if edge.lost >= limit]:
+            suspects.append((star, bad))
+    hubs = {s.node for s, bad in suspects if s.elsewhere is not None and s.is_hub_of(bad)}
+    known, ends = hubs | explained, {star.node for star, _ in suspects}
+    for star, bad in suspects:
+        node = star.node
+        others = {edge.other(node) for edge in bad}
+        # A healthy node between two bad ones has only bad edges too.
+        one_of_two = node not in known and len(others) == 1 and others <= ends
+        if others <= known or not (node in hubs or one_of_two):
+            continue
+        sure = [
+            e for e in bad if e.lost >= _FIRM_LOSS and e.link.retransmits >= _FEWEST_RETRANSMITS
+        ]
+        lost = statistics.median(edge.lost for edge in bad)
+        message = (
+            f"its connections with {count(len(others), 'other node')} lose {lost:.1%} of packets"
+        )
+        if node in hubs:
+            message += f", and the job's others {star.elsewhere:.1%}"
+            yield Finding(node, LOSSY, message, firm=star.is_hub_of(sure))
+        else:
+            yield Finding(node, LOSSY, f"{message}; either end may be the cause", bool(sure), False)
+
+
+def _stars(edges: Sequence[Edge], measure: Callable[[Edge], float]) -> Iterator[_Star]:
+    touching = defaultdict(list)
+    for edge in edges:
+        touching[edge.source].append(edge)
+        touching[edge.target].append(edge)
+    overall = statistics.median(map(measure, edges)) if edges else None
+    for node, own in touching.items():
+        if 8 * len(own) < len(edges):  # too few to move the median; and this keeps a pass linear
+            yield _Star(node, own, overall)
+        else:
+            rest = [measure(edge) for edge in edges if node not in (edge.source, edge.target)]
+            yield _Star(node, own, statistics.median(rest) if rest else None)

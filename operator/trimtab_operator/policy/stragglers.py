@@ -1,0 +1,80 @@
+"""Which ranks compute more slowly than those that do the same work.
+
+Most slow jobs are imbalanced, not broken: a heavier stage or shard is slow for ever, and a long
+sequence is slow for a step. So a rank is compared only with its kind, and over several spans.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from trimtab.protocol import TIMED_SPANS, Timing
+
+# In all spans but one. In ByteDance's traces, uneven sequences alone take a rank to 1.2 so.
+FIRM_RATIO = 1.25
+_LEAST_RATIO = 1.15  # in the median span; a suspicion that has begun lasts down to this
+_FIXED_SHARE = 0.2  # of a step's computation is taken not to shrink with its samples
+_SMALLEST, _LARGEST = 1e-9, 1e9
+
+
+@dataclass(frozen=True)
+class Rank:
+    name: Hashable
+    kind: Hashable  # equal for ranks whose work on a sample is the same
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: Rank
+    ratio: float  # of its time to a healthy rank's, for the same work
+    firm: bool  # beyond what its own and its peers' noise could explain
+    delay: float  # the share of a step that it would cost, with even batch shares
+    loss: float  # the share of a step that it costs, with the shares as they are
+
+
+def find(ranks: Sequence[Rank]) -> list[Straggler]:
+    kinds = defaultdict(list)
+    for rank in ranks:
+        if is_usable(rank.timing):
+            kinds[rank.kind].append(rank)
+    return [found for alike in kinds.values() for found in _compare(alike)]
+
+
+def is_usable(timing: Timing) -> bool:
+    numbers = (*timing.seconds, timing.samples, timing.step_seconds)
+    return len(timing.seconds) == TIMED_SPANS and all(_SMALLEST < n < _LARGEST for n in numbers)
+
+
+def _compare(alike: list[Rank]) -> Iterator[Straggler]:
+    """The yardstick is the median of the others, so slowness that most share blames nobody."""
+    ordered = sorted(alike, key=lambda rank: _cost(rank.timing))
+    middle = (len(ordered) - 1) // 2
+    peer = ordered[middle].timing
+    even = _cost(peer) * statistics.fmean(rank.timing.samples for rank in alike)
+    for rank in ordered[middle + 1 :]:
+        own, allowance = rank.timing, _allowance(rank.timing, peer)
+        if (ratio := _cost(own) / allowance / _cost(peer)) < _LEAST_RATIO:
+            continue
+        bar = max(FIRM_RATIO * _cost(peer), sorted(peer.seconds)[-2])
+        slowest = max(_cost(each) * each.samples for each in (own, peer))
+        yield Straggler(
+            rank,
+            ratio,
+            firm=sorted(own.seconds)[1] / allowance >= bar,
+            delay=min((ratio - 1) * even / own.step_seconds, 1.0),
+            loss=min(max(slowest - even, 0.0) / own.step_seconds, 1.0),
+        )
+
+
+def _cost(timing: Timing) -> float:
+    return statistics.median(timing.seconds)
+
+
+def _allowance(own: Timing, peer: Timing) -> float:
+    """How much more a sample may cost a healthy rank that has fewer of them."""
+    more = max(peer.samples / own.samples, 1.0)
+    if peer.samples - own.samples <= 1:  # the batch does not divide evenly
+        return more
+    return 1 + _FIXED_SHARE * (more - 1)
