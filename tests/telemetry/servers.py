@@ -88,6 +88,10 @@ def serve(answer, tls=None):
             self.end_headers()
             self.wfile.write(text.encode())
 
+        def do_POST(self):
+            self.body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            self.do_GET()
+
         def log_message(self, *_):
             pass
 

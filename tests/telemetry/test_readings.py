@@ -204,12 +204,13 @@ def test_a_malformed_selector_is_named(url):
         read_now(url, exporters={"namespace": "("})
 
 
-def test_the_queries_do_not_depend_on_the_fleet(url, monkeypatch):
+def test_the_number_of_queries_does_not_depend_on_the_fleet(url, monkeypatch):
     asked, query = [], Prometheus.query
     monkeypatch.setattr(Prometheus, "query", lambda *args: asked.append(args[1]) or query(*args))
     read_now(url)
+    many = len(asked)
     read_now(url, {"healthy": []})
-    assert asked[:4] == asked[4:]
+    assert len(asked) == 2 * many
 
 
 def test_a_live_exporter_that_has_just_started(tmp_path):

@@ -1,23 +1,28 @@
 """How to reach Prometheus, and a blocking client that lasts for one pass."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TypeVar
+from urllib.parse import urlencode
 
 import requests
 from prometheus_api_client import PrometheusConnect
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator
 
 from trimtab_operator.api.base import Model
+from trimtab_operator.telemetry import table
+from trimtab_operator.telemetry.table import LabelName, Source
 
 CONNECT_SECONDS = 5.0
 ANSWER_SECONDS = 30.0
 UNREACHABLE = "PrometheusUnreachable"
 REFUSED = "PrometheusRefused"
+PARALLEL_QUERIES = 4
+LONGEST_GET = 6000  # proxies refuse long URLs
 
-LabelName = Annotated[str, Field(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$")]
+Key = TypeVar("Key")
 
 
 class PrometheusSettings(Model):
@@ -30,12 +35,19 @@ class PrometheusSettings(Model):
     """A series counts only if each of these labels matches its regular expression."""
     node_exporters: dict[LabelName, str] = Field(default_factory=dict)
     """The same for node_exporter's series."""
-    signals: dict[str, Any] = Field(default_factory=dict)
+    signals: dict[str, list[Source]] = Field(default_factory=dict)
+    """The series that replace a signal's own. None at all turns the signal off."""
     ca_file: str | None = None
     token_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
     insecure_skip_verify: bool = False
+
+    @field_validator("signals")
+    @classmethod
+    def _check_signals(cls, signals: dict[str, list[Source]]) -> dict[str, list[Source]]:
+        table.check(signals)
+        return signals
 
 
 class PrometheusError(Exception):
@@ -57,24 +69,38 @@ _RESULT = TypeAdapter(list[Series])
 
 
 class Prometheus:
-    def __init__(self, client: PrometheusConnect, exporters: dict[str, str]) -> None:
-        self._client = client
-        self._exporters = exporters
-
-    def select(self, *metrics: str) -> str:
-        """PromQL for the series of these metrics that come from the trusted exporters."""
-        matchers = [("__name__", "|".join(metrics)), *self._exporters.items()]
-        # A JSON string is also a PromQL string, so no value can end its own quotes.
-        quoted = (f"{label}=~{json.dumps(regex, ensure_ascii=False)}" for label, regex in matchers)
-        return "{" + ",".join(quoted) + "}"
+    def __init__(self, url: str, session: requests.Session) -> None:
+        self._session = session
+        self._endpoint = f"{url}/api/v1/query"
+        self._timeout = (CONNECT_SECONDS, ANSWER_SECONDS)
+        # The next pass is the retry.
+        self._client = PrometheusConnect(url, session=session, retry=0, timeout=self._timeout)
 
     def query(self, expression: str, at: float | None = None) -> list[Series]:
         """Evaluate at a Unix time; by default, now by Prometheus' own clock."""
+        params = {} if at is None else {"time": at}
+        form = {"query": expression, **params}
         try:
-            params = {} if at is None else {"time": at}
-            return _RESULT.validate_python(self._client.custom_query(expression, params))
+            if len(urlencode(form)) <= LONGEST_GET:
+                result = self._client.custom_query(expression, params)
+            else:  # the client library would put even a POST's query in the URL
+                answer = self._session.post(self._endpoint, form, timeout=self._timeout)
+                result = answer.json()["data"]["result"]
+            return _RESULT.validate_python(result)
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise PrometheusError(UNREACHABLE, _explain(error)) from None
+
+    def query_all(self, expressions: Mapping[Key, str], at: float) -> dict[Key, list[Series]]:
+        """All the answers, or none: one that fails ends those not yet begun."""
+        with ThreadPoolExecutor(PARALLEL_QUERIES) as pool:
+            answers = pool.map(lambda expression: self.query(expression, at), expressions.values())
+            return dict(zip(expressions, answers, strict=True))
+
+    def now(self) -> float:
+        """By its own clock, which is the one that its samples are stamped with."""
+        for series in self.query("vector(time())"):
+            return series.value[1]
+        raise PrometheusError(UNREACHABLE, _explain(LookupError()))
 
 
 @contextmanager
@@ -88,14 +114,7 @@ def connect(settings: PrometheusSettings) -> Iterator[Prometheus]:
         if settings.token_file:
             session.headers["Authorization"] = f"Bearer {_read_token(settings.token_file)}"
         session.hooks["response"].append(_check_answer)
-        # The next pass is the retry.
-        client = PrometheusConnect(
-            settings.url.rstrip("/"),
-            session=session,
-            retry=0,
-            timeout=(CONNECT_SECONDS, ANSWER_SECONDS),
-        )
-        yield Prometheus(client, settings.exporters)
+        yield Prometheus(settings.url.rstrip("/"), session)
 
 
 def _read_token(path: str) -> str:
@@ -117,7 +136,8 @@ def _check_answer(response: requests.Response, **_: Any) -> None:
     if status in (401, 403):
         reason, remedy = REFUSED, "Check prometheus.tokenSecret and prometheus.clientCertSecret."
     elif status in (400, 422):
-        reason, remedy = REFUSED, "Check prometheus.exporters, and the scheme of prometheus.url."
+        patterns = "prometheus.exporters, prometheus.nodeExporters and prometheus.signals"
+        reason, remedy = REFUSED, f"Check {patterns}, and the scheme of prometheus.url."
     elif status != 200:
         reason, remedy = UNREACHABLE, "Check prometheus.url, and that Prometheus is ready."
     elif b'"warnings":' in response.content and response.json().get("warnings"):

@@ -5,48 +5,50 @@ age. A code is fresh only if, within the window, the GPU was reported without it
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from trimtab_operator.policy.health import Xids
 from trimtab_operator.policy.signals import FATAL_XIDS
-from trimtab_operator.telemetry.origin import IDENTITY
-from trimtab_operator.telemetry.prometheus import Prometheus, Series
+from trimtab_operator.telemetry.origin import NODE_LABELS, PLACE, Labels
+from trimtab_operator.telemetry.prometheus import Series
+from trimtab_operator.telemetry.promql import DEVICE, Queries, among, either
+from trimtab_operator.telemetry.table import LOWEST_BLANK, Subject
 
 WINDOW = "15m"
 STEP = "5s"  # the longest that a scraped code goes unseen
-LOWEST_BLANK = 2147483632  # DCGM's stand-ins for "no value" start here
 
-TEMPERATURES = ("DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_TEMP_CELSIUS")
-
-
-@dataclass(frozen=True)
-class Codes:
-    """One GPU's fatal XIDs in the window."""
-
-    seen: frozenset[int]
-    fresh: frozenset[int]
+_BY = ",".join((*PLACE, *DEVICE[Subject.GPU]))
 
 
 @dataclass(frozen=True)
 class XidMetric:
-    names: tuple[str, ...]
+    signal: str
     sticky: bool  # its value is the last code; otherwise it counts recent ones, by `xid` label
 
-    def history(self, prometheus: Prometheus) -> str:
-        """PromQL for the moments at which each GPU showed each code (labelled `xid`), and at
-        which it was reported at all (unlabelled). GPUs that showed no code are left out."""
-        own = prometheus.select(*self.names)
-        if self.sticky:
-            shown = f'count_values by ({IDENTITY}) ("xid", {own} != 0)'
-        else:
-            shown = f"count by ({IDENTITY},xid) ({own} > 0 < {LOWEST_BLANK})"
-        reported = f"count by ({IDENTITY}) ({prometheus.select(*TEMPERATURES, *self.names)})"
-        troubled = " or ".join(
-            f"max_over_time({prometheus.select(name)}[{WINDOW}] @ end()) > 0" for name in self.names
+    def screen(self, queries: Queries) -> str:
+        """PromQL for the highest code that each GPU showed, or may have shown, in the window."""
+        fatal = [] if self.sticky else [("xid", "|".join(map(str, sorted(FATAL_XIDS))))]
+        return queries.by_device(
+            [self.signal], lambda _, series: f"max_over_time({series}[{WINDOW}])", fatal
         )
-        return f"(({shown} or {reported}) and on (UUID) ({troubled}))[{WINDOW}:{STEP}]"
 
-    def replay(self, history: Iterable[Series]) -> Codes:
+    def is_troubled(self, screened: Series) -> bool:
+        return screened.value[1] >= (min(FATAL_XIDS) if self.sticky else 1)
+
+    def history(self, queries: Queries, troubled: Sequence[Labels]) -> str:
+        """PromQL for the moments at which these GPUs showed each code (labelled `xid`), and at
+        which they were reported at all (unlabelled)."""
+        only = among(troubled, (*NODE_LABELS, "instance", "UUID"))
+        own = either(queries.selectors([self.signal], only))
+        if self.sticky:
+            shown = f'count_values by ({_BY}) ("xid", ({own}) != 0)'
+        else:
+            shown = f"count by ({_BY},xid) (({own}) > 0 < {LOWEST_BLANK})"
+        anything = either(queries.selectors(["temperature", self.signal], only))
+        return f"({shown} or count by ({_BY}) ({anything}))[{WINDOW}:{STEP}]"
+
+    def replay(self, history: Iterable[Series]) -> Xids:
         """Walk through one GPU's history, as one exporter told it."""
         moments: defaultdict[float, set[str]] = defaultdict(set)
         for series in history:
@@ -66,10 +68,7 @@ class XidMetric:
             if before is not None:
                 fresh |= codes - before
             before = codes
-        return Codes(FATAL_XIDS & seen, FATAL_XIDS & fresh)
+        return Xids(FATAL_XIDS & seen, FATAL_XIDS & fresh)
 
 
-METRICS = (
-    XidMetric(("DCGM_FI_DEV_XID_ERRORS", "DCGM_FI_DEV_XID_ERROR"), sticky=True),
-    XidMetric(("DCGM_EXP_XID_ERRORS_COUNT",), sticky=False),
-)
+METRICS = (XidMetric("xid", sticky=True), XidMetric("xidCount", sticky=False))

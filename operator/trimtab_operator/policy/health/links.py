@@ -1,0 +1,179 @@
+"""Links that lose, corrupt or slow what they carry: a GPU's own, and the node's ports.
+
+Only what a port counts about itself can make a fault. A sender retransmits for loss anywhere on
+the path, so retransmits stay a suspicion.
+"""
+
+from collections.abc import Iterator
+
+from trimtab_operator.policy.health.finding import Finding, Grade, duration, during, grade
+from trimtab_operator.policy.health.peers import Device, Group, is_used
+from trimtab_operator.policy.health.stats import Gpu, Machine, Nic, Window
+
+PCIE, INTERCONNECT = "pcie", "interconnect"
+LOSS, ERRORS, RETRANSMITS = "loss", "errors", "retransmits"
+FLAPS, DOWN, DEGRADED = "flaps", "down", "degraded"
+
+LOSS_SHARE = 0.005
+LOST_PACKETS = 2  # a second; a quiet port drops a few frames of protocols that it does not speak
+ERROR_RATE = 1  # a second
+SUSPECT_ERROR_RATE = 8 / 60
+TIMES_PEERS = 5
+DEGRADED_SHARE = 0.75  # of the peers' speed or width
+FLAP_WINDOWS = 3  # flaps are counted over this many persistence windows
+FAULTY_FLAPS = 3
+_ROUNDING = 0.99  # so that loss at just the threshold counts, however the samples fall
+
+
+def of_gpu(
+    machine: Machine, gpu: Gpu, group: Group[Gpu], persistence: float
+) -> Iterator[Finding | None]:
+    node = machine.name
+    yield _errors(node, gpu, "pcie_errors", PCIE, "PCIe errors", group, persistence)
+    what = "NVLink or xGMI errors"
+    yield _errors(node, gpu, "interconnect_errors", INTERCONNECT, what, group, persistence)
+    if (width := gpu.pcie_width) and (norm := group.norm("pcie_width", node, gpu)):
+        bound = DEGRADED_SHARE * norm.median
+        if width.latest <= bound:
+            # Where all of a node's GPUs are narrow, it may have been built so.
+            alone = any(each.pcie_width and each.pcie_width.mean > bound for each in machine.gpus)
+            lasted = width.stayed_below(bound)
+            evidence = (
+                f"{gpu.name}'s PCIe link is degraded: {width.latest:.0f} lanes against "
+                f"{norm.median:.0f} for {group.label}, {during(lasted, persistence)}."
+            )
+            yield Finding(gpu.name, PCIE, grade(lasted and alone), evidence)
+
+
+def of_nic(
+    machine: Machine, nic: Nic, busy: Group[Nic], alike: Group[Nic], persistence: float
+) -> Iterator[Finding | None]:
+    node = machine.name
+    if is_used(nic):
+        yield _loss(node, nic, busy, persistence)
+        yield _errors(node, nic, "errors", ERRORS, "link errors", busy, persistence)
+        yield retransmits(node, nic, nic.name, "RDMA packets", busy, persistence)
+    yield _flaps(nic, busy, persistence)
+    if nic.up and nic.up.latest < 1:
+        yield _down(node, nic, nic.up, alike, persistence)
+    elif nic.speed:
+        yield _degraded(machine, nic, nic.speed, alike, persistence)
+
+
+def retransmits(
+    node: str, device: Device, name: str, what: str, group: Group[Device], persistence: float
+) -> Finding | None:
+    own: Window | None = getattr(device, RETRANSMITS)
+    if not own or own.mean < _ROUNDING * LOSS_SHARE:
+        return None
+    weight, peers = _against(node, device, RETRANSMITS, own, group, "{:.2%}")
+    evidence = (
+        f"{name} retransmitted {own.mean:.2%} of its {what}, {peers}, "
+        f"{during(False, persistence)}. The loss may be anywhere on the path."
+    )
+    return Finding(name, RETRANSMITS, min(weight, Grade.SUSPICION), evidence, own.mean)
+
+
+def _against(
+    node: str, device: Device, signal: str, own: Window, group: Group[Device], form: str
+) -> tuple[Grade, str]:
+    """The most that a high value can amount to beside its peers', and how to say so."""
+    norm = group.norm(signal, node, device)
+    if norm is None:
+        return Grade.SUSPICION, "with no peers to compare"
+    stands_out = own.mean >= TIMES_PEERS * norm.median + 3 * norm.spread
+    words = f"against {form.format(norm.median)} for {group.label}"
+    return Grade.FAULT if stands_out else Grade.EXCUSED, words
+
+
+def _errors(
+    node: str,
+    device: Device,
+    signal: str,
+    kind: str,
+    what: str,
+    group: Group[Device],
+    persistence: float,
+) -> Finding | None:
+    own: Window | None = getattr(device, signal)
+    if not own or own.mean < SUSPECT_ERROR_RATE:
+        return None
+    most, peers = _against(node, device, signal, own, group, "{:.1f}")
+    lasted = own.mean >= _ROUNDING * ERROR_RATE and own.stayed_above(ERROR_RATE / 4)
+    evidence = (
+        f"{device.name} had {own.mean:.1f} {what} a second, {peers}, {during(lasted, persistence)}."
+    )
+    return Finding(device.name, kind, min(most, grade(lasted)), evidence, own.mean)
+
+
+def _loss(node: str, nic: Nic, group: Group[Nic], persistence: float) -> Finding | None:
+    own = nic.loss
+    if not (own and nic.packets) or own.mean < _ROUNDING * LOSS_SHARE:
+        return None
+    if own.mean * nic.packets.mean < LOST_PACKETS:
+        return None
+    most, peers = _against(node, nic, "loss", own, group, "{:.2%}")
+    lasted = own.stayed_above(LOSS_SHARE / 2)
+    evidence = (
+        f"{nic.name}'s packet loss was {own.mean:.2%}, {peers}, {during(lasted, persistence)}."
+    )
+    return Finding(nic.name, LOSS, min(most, grade(lasted)), evidence, own.mean)
+
+
+def _flaps(nic: Nic, group: Group[Nic], persistence: float) -> Finding | None:
+    downs = [age for age in nic.downs if age <= FLAP_WINDOWS * persistence]
+    if len(downs) < 2:
+        return None
+    if not is_used(nic) and not nic.was_used:
+        weight = Grade.UNCHECKED if nic.was_used is None else Grade.EXCUSED
+        return Finding(nic.name, FLAPS, weight, size=len(downs))
+    first, last = max(downs), min(downs)
+    lasted = (
+        len(downs) >= FAULTY_FLAPS
+        and last <= persistence <= first
+        and first - last >= (persistence / 2)
+    )
+    peers = sorted(len(each.downs) for _, each in group.members[:100] if each is not nic)
+    compared = "with no peers to compare"
+    if has_peers := len(peers) >= group.least:
+        compared = f"against {peers[len(peers) // 2]} for {group.label}"
+    evidence = (
+        f"{nic.name} is flapping: its link went down {len(downs)} times "
+        f"in {duration(FLAP_WINDOWS * persistence)}, {compared}."
+    )
+    return Finding(nic.name, FLAPS, grade(lasted and has_peers), evidence, len(downs))
+
+
+def _down(node: str, nic: Nic, up: Window, alike: Group[Nic], persistence: float) -> Finding | None:
+    norm = alike.norm("up", node, nic)
+    if nic.was_used is False or (norm and norm.median < 1):
+        return None
+    if nic.was_used is None:
+        return Finding(nic.name, DOWN, Grade.UNCHECKED, size=0)
+    lasted = up.stayed_below(0)
+    peers = f"while {alike.label} is up" if norm else "with no peers to compare"
+    evidence = (
+        f"{nic.name} was in use, and its link is down, {peers}, {during(lasted, persistence)}."
+    )
+    return Finding(nic.name, DOWN, grade(lasted and norm is not None), evidence)
+
+
+def _degraded(
+    machine: Machine, nic: Nic, speed: Window, alike: Group[Nic], persistence: float
+) -> Finding | None:
+    norm = alike.norm("speed", machine.name, nic)
+    if not norm or speed.latest > (bound := DEGRADED_SHARE * norm.median):
+        return None
+    if not is_used(nic):
+        return Finding(nic.name, DEGRADED, Grade.EXCUSED)
+    # Otherwise the node may simply have older cards.
+    could_do_better = (nic.best_speed or 0) > bound or any(
+        each.rdma and nic.rdma and each.speed and each.speed.mean == norm.median
+        for each in machine.nics
+    )
+    lasted = speed.stayed_below(bound)
+    evidence = (
+        f"{nic.name}'s link is degraded: {speed.latest * 8e-9:g} Gb/s against "
+        f"{norm.median * 8e-9:g} for {alike.label}, {during(lasted, persistence)}."
+    )
+    return Finding(nic.name, DEGRADED, grade(lasted and could_do_better), evidence)

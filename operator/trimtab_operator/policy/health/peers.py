@@ -1,0 +1,155 @@
+"""Whom a GPU or a NIC is compared with: others of its kind that do the same work."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
+from typing import Generic, TypeVar
+
+from trimtab_operator.policy.health.stats import Gpu, Machine, Nic, Window
+
+BUSY = 0.3  # of the time; below it a GPU is idle, and its clocks mean nothing
+USED_PACKETS = 100  # a second; below it a port is unused
+MIN_PEERS = 2
+_LARGE = 64  # so many that one node cannot move their median
+_MAD_TO_SIGMA = 1.4826
+
+Device = TypeVar("Device", Gpu, Nic, Machine)
+
+
+@dataclass(frozen=True)
+class Norm:
+    median: float
+    spread: float  # a standard deviation that outliers do not move
+
+
+@dataclass(eq=False)
+class Group(Generic[Device]):
+    label: str  # as evidence names it
+    same_work: bool = False
+    least: int = MIN_PEERS  # with fewer peers there is no norm
+    members: list[tuple[str, Device]] = field(default_factory=list)  # each with its node
+    _norms: dict[Hashable, Norm | None] = field(default_factory=dict)
+
+    @cached_property
+    def nodes(self) -> frozenset[str]:
+        return frozenset(node for node, _ in self.members)
+
+    def norm(self, signal: str, node: str, device: Device) -> Norm | None:
+        """That of the other nodes, so that a node which is bad throughout still stands out. In a
+        group that has no other node, that of the other devices."""
+        if len(self.members) > _LARGE and len(self.nodes) > MIN_PEERS:
+            key: Hashable = signal
+            peers: Iterable[Device] = (each for _, each in self.members)
+        elif self.nodes - {node}:
+            key = (signal, node)
+            peers = (each for other, each in self.members if other != node)
+        else:
+            key = (signal, node, device.name)
+            peers = (each for _, each in self.members if each is not device)
+        if key not in self._norms:
+            windows = (getattr(each, signal) for each in peers)
+            values = [window.mean for window in windows if window is not None]
+            # Where all are counted, the device may be among them.
+            self._norms[key] = (
+                _norm(values) if len(values) >= self.least + (key == signal) else None
+            )
+        return self._norms[key]
+
+
+def _norm(values: Sequence[float]) -> Norm:
+    middle = median(values)
+    return Norm(middle, _MAD_TO_SIGMA * median(abs(value - middle) for value in values))
+
+
+def activity(gpu: Gpu) -> Window | None:
+    return gpu.activity or gpu.sm_activity
+
+
+def is_busy(gpu: Gpu) -> bool:
+    window = activity(gpu)
+    return window is not None and window.mean >= BUSY
+
+
+def is_used(nic: Nic) -> bool:
+    return nic.packets is None or nic.packets.mean >= USED_PACKETS
+
+
+class Peers:
+    def __init__(self, machines: Sequence[Machine], jobs: Iterable[frozenset[str]]) -> None:
+        memberships = defaultdict(list)
+        for job in set(jobs):
+            for node in job:
+                memberships[node].append(job)
+        # On a node that jobs share, only the labels can tell whose a GPU is.
+        self._job = {node: own[0] for node, own in memberships.items() if len(own) == 1}
+        self._gpus: dict[Hashable, Group[Gpu]] = {}
+        self._nics: dict[Hashable, Group[Nic]] = {}
+        self._hosts: dict[Hashable, Group[Machine]] = {}
+        self._work = {machine.name: self._work_of(machine) for machine in machines}
+        self._size = Counter(self._work.values())
+        self._size.update({job: len(job) - self._size[job] for job in set(self._job.values())})
+        for machine in machines:
+            for gpu in filter(is_busy, machine.gpus):
+                for group in self.of_gpu(machine, gpu):
+                    group.members.append((machine.name, gpu))
+            for nic in machine.nics:
+                self.of_port(machine, nic).members.append((machine.name, nic))
+                for links in self.of_link(machine, nic) if is_used(nic) else ():
+                    links.members.append((machine.name, nic))
+            for hosts in self.of_host(machine):
+                hosts.members.append((machine.name, machine))
+
+    def of_gpu(self, machine: Machine, gpu: Gpu) -> tuple[Group[Gpu], Group[Gpu]]:
+        """The busy GPUs of its model: those nearest to it in their work, and all."""
+        if job := self._job.get(machine.name):
+            key: Hashable = (job, gpu.work.partition("/")[0])
+        else:
+            key = gpu.work
+        label = "its job's other GPUs" if key else "its node's other busy GPUs"
+        return (
+            _group(self._gpus, (gpu.model, key or (machine.name,)), label, bool(key)),
+            _group(self._gpus, gpu.model, "the fleet's busy GPUs of its model"),
+        )
+
+    def spans_nodes(self, machine: Machine, near: Group[Gpu]) -> bool:
+        """Whether that work also runs elsewhere, whether or not those nodes report."""
+        return len(self._job.get(machine.name) or near.nodes) > 1
+
+    def of_link(self, machine: Machine, nic: Nic) -> tuple[Group[Nic], ...]:
+        """The ports of its kind that are in use. The first group is the one to compare with."""
+        return self._by_work(self._nics, machine, nic.rdma, "ports")
+
+    def of_host(self, machine: Machine) -> tuple[Group[Machine], ...]:
+        return self._by_work(self._hosts, machine, None, "nodes")
+
+    def of_port(self, machine: Machine, nic: Nic) -> Group[Nic]:
+        """The ports of the same name on nodes with the same GPUs, which should be built alike."""
+        model = machine.gpus[0].model if machine.gpus else ""
+        return _group(self._nics, ("port", model, nic.name), "the same port on other nodes")
+
+    def _by_work(
+        self, groups: dict[Hashable, Group[Device]], machine: Machine, kind: Hashable, noun: str
+    ) -> tuple[Group[Device], ...]:
+        fleet = _group(groups, kind, f"the fleet's other {noun}")
+        work = self._work[machine.name]
+        if not work or self._size[work] < 2:
+            return (fleet,)
+        near = _group(groups, (kind, work), f"its job's other {noun}", same_work=True)
+        near.least = min(MIN_PEERS, self._size[work] - 1)
+        return near, fleet
+
+    def _work_of(self, machine: Machine) -> Hashable:
+        if job := self._job.get(machine.name):
+            return job
+        works = Counter(gpu.work for gpu in machine.gpus if gpu.work)
+        return max(sorted(works), key=works.__getitem__, default=None)
+
+
+def _group(
+    groups: dict[Hashable, Group[Device]], key: Hashable, label: str, same_work: bool = False
+) -> Group[Device]:
+    if key not in groups:
+        groups[key] = Group(label, same_work)
+    return groups[key]

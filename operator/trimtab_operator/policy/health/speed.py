@@ -1,0 +1,162 @@
+"""GPUs that compute more slowly than their peers.
+
+Only a clock or a throttle flag can make a fault here. How busy a GPU is depends on its work, which
+a tenant chooses.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from statistics import median
+
+from trimtab_operator.policy.health.finding import Finding, Grade, during, grade
+from trimtab_operator.policy.health.peers import Group, Norm, activity
+from trimtab_operator.policy.health.stats import Gpu, Window
+
+SLOW = "slow"
+UNDERUSED = "underused"
+
+THROTTLED_SHARE = 0.1
+THROTTLED_TIMES_PEERS = 4
+THROTTLED_CLOCK = 0.95  # of the peers'; throttling that costs less is only a suspicion
+SLOW_CLOCK = 0.85  # of the peers'
+SLOW_SPREADS = 3
+STILL_SLOW_CLOCK = 0.9  # what no part of the window may exceed
+FLAT_OUT = 0.8  # activity; with less, a GPU may have lowered its own clock to save power
+CAPPED_SHARE = 0.1
+AT_LIMIT = 0.9
+HOTTER_CELSIUS = 10
+MORE_POWER = 1.05
+UNDERUSED_SHARE = 0.5  # of the peers' SM activity
+WITNESSES = 4
+
+
+def slowness(
+    node: str, gpu: Gpu, group: Group[Gpu], other_work: bool, persistence: float
+) -> Finding | None:
+    """`other_work` says that the group is known to run something else."""
+    clocks = group.norm("clock", node, gpu)
+    if gpu.throttled and gpu.throttled.mean >= THROTTLED_SHARE:
+        return _throttling(node, gpu, gpu.throttled, clocks, group, persistence)
+    if not (gpu.clock and clocks and _is_slow(gpu, clocks)):
+        return None
+    size = 1 - gpu.clock.mean / clocks.median
+    if not gpu.clock.parts:
+        return Finding(gpu.name, SLOW, Grade.UNCHECKED, size=size)
+    same_work = group.same_work or len(group.nodes) == 1
+    most, cause = _cause(gpu, list(witnesses(group, clocks)), same_work)
+    if other_work and most is Grade.FAULT and not _is_hot(gpu):
+        most = Grade.SUSPICION
+    lasted = gpu.clock.stayed_below(STILL_SLOW_CLOCK * clocks.median) and _was_watched(gpu)
+    evidence = (
+        f"{gpu.name} is slow: its clock was {gpu.clock.mean:.0f} MHz against {clocks.median:.0f} "
+        f"for {group.label}, {during(lasted, persistence)}. {cause}"
+    )
+    return Finding(gpu.name, SLOW, min(most, grade(lasted)), evidence, size)
+
+
+def underuse(node: str, gpu: Gpu, group: Group[Gpu], persistence: float) -> Finding | None:
+    """A lighter rank looks just the same, so only a probe can settle it."""
+    own = gpu.sm_activity
+    norm = group.norm("sm_activity", node, gpu) if own and group.same_work else None
+    if not (own and norm and _is_below(own.mean, norm, UNDERUSED_SHARE)):
+        return None
+    if own.latest > UNDERUSED_SHARE * norm.median:
+        return None
+    evidence = (
+        f"{gpu.name}'s SM activity was {own.mean:.0%} against {norm.median:.0%} for "
+        f"{group.label}, {during(False, persistence)}. Lighter work would explain it."
+    )
+    weight = Grade.SUSPICION if own.covered else Grade.UNCHECKED
+    return Finding(gpu.name, UNDERUSED, weight, evidence, 1 - own.mean / norm.median)
+
+
+def witnesses(group: Group[Gpu], clocks: Norm) -> Iterator[tuple[str, Gpu]]:
+    """A few peers at full speed, whose heat and power show what is normal for the work."""
+    fast = (each for each in group.members if _mean(each[1].clock) >= clocks.median)
+    return islice(fast, WITNESSES)
+
+
+def _throttling(
+    node: str, gpu: Gpu, own: Window, clocks: Norm | None, group: Group[Gpu], persistence: float
+) -> Finding:
+    norm = group.norm("throttled", node, gpu)
+    slow = clocks is not None and _is_slow(gpu, clocks)
+    if norm and not slow and own.mean < THROTTLED_TIMES_PEERS * norm.median:
+        return Finding(gpu.name, SLOW, Grade.EXCUSED, size=own.mean)
+    lasted, cost = own.stayed_above(THROTTLED_SHARE / 2), ""
+    if gpu.clock and clocks:
+        lasted &= gpu.clock.mean <= THROTTLED_CLOCK * clocks.median
+        # A flag is sampled, and flickers. The clock shows whether the throttling ever let up.
+        if slow and (own.mean >= 0.5 or _mean(gpu.capped) < CAPPED_SHARE):
+            lasted |= gpu.clock.stayed_below(STILL_SLOW_CLOCK * clocks.median)
+        cost = f" Its clock was {gpu.clock.mean:.0f} MHz against {clocks.median:.0f}."
+    elif gpu.clock:
+        lasted = False
+    if gpu.temperature:
+        cost += f" It ran at {gpu.temperature.mean:.0f} °C."
+    proven = lasted and norm is not None and _was_watched(gpu)
+    peers = f"against {norm.median:.0%} for {group.label}" if norm else "with no peers to compare"
+    evidence = (
+        f"{gpu.name} was under thermal or hardware throttling {own.mean:.0%} of the time, "
+        f"{peers}, {during(proven, persistence)}.{cost}"
+    )
+    return Finding(gpu.name, SLOW, grade(proven), evidence, own.mean)
+
+
+def _cause(gpu: Gpu, peers: list[tuple[str, Gpu]], same_work: bool) -> tuple[Grade, str]:
+    """The most that a low clock can amount to, and why."""
+
+    def usual(signal: str) -> float | None:
+        windows = (getattr(each, signal) for _, each in peers)
+        values = [window.mean for window in windows if window]
+        return median(values) if values else None
+
+    heat, power, limit = usual("temperature"), usual("power"), usual("power_limit")
+    hungrier = power is not None and _mean(gpu.power) > MORE_POWER * power
+    if _mean(gpu.capped) >= CAPPED_SHARE:
+        return Grade.EXCUSED, ""
+    if _is_hot(gpu) and heat and _mean(gpu.temperature) >= heat + HOTTER_CELSIUS and not hungrier:
+        degrees = f"{_mean(gpu.temperature):.0f} °C against {heat:.0f}"
+        return Grade.FAULT, f"It ran at {degrees}, which points to thermal throttling."
+    own = _mean(gpu.power_limit)
+    if own and (_mean(gpu.power) >= AT_LIMIT * own or own < AT_LIMIT * (limit or 0)):
+        return Grade.EXCUSED, ""
+    if not (gpu.capped or (gpu.power and gpu.power_limit)):
+        if hungrier or (power and not same_work and _mean(gpu.power) >= AT_LIMIT * power):
+            return Grade.EXCUSED, ""  # heavier work, which meets the power limit at a lower clock
+        return Grade.SUSPICION, "A power limit could explain it: turn on throttleReasons to tell."
+    busy = activity(gpu)
+    if busy and busy.mean < FLAT_OUT:
+        return Grade.SUSPICION, f"It was only {busy.mean:.0%} busy, which could explain it."
+    return Grade.FAULT, "No power limit explains it."
+
+
+def _is_slow(gpu: Gpu, clocks: Norm) -> bool:
+    clock, busy = gpu.clock, activity(gpu)
+    if not (clock and busy and _is_below(clock.mean, clocks, SLOW_CLOCK)):
+        return False
+    # A GPU whose job has just begun or ended has a low mean too.
+    return clock.latest <= STILL_SLOW_CLOCK * clocks.median and _is_steady(busy)
+
+
+def _is_steady(busy: Window) -> bool:
+    return not busy.parts or min(max(busy.parts[:2]), max(busy.parts[-2:])) >= busy.mean / 2
+
+
+def _is_below(value: float, norm: Norm, share: float) -> bool:
+    return value < norm.median and value <= min(
+        share * norm.median, norm.median - SLOW_SPREADS * norm.spread
+    )
+
+
+def _is_hot(gpu: Gpu) -> bool:
+    return _mean(gpu.temperature) >= gpu.hot_celsius
+
+
+def _was_watched(gpu: Gpu) -> bool:
+    busy = activity(gpu)
+    return busy is not None and busy.covered
+
+
+def _mean(window: Window | None) -> float:
+    return window.mean if window else 0

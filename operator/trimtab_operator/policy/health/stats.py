@@ -1,0 +1,96 @@
+"""What detection is told about each machine. None always means unknown."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+PARTS = 8
+HOT_CELSIUS = 83
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A signal over the persistence window. A counter appears as its growth in a second."""
+
+    mean: float
+    parts: tuple[float, ...] = ()
+    """Its means over consecutive stretches, oldest first. Read only where the mean looks odd."""
+    covered: bool = False
+    """Whether the parts reach from before the window until now, with no gap."""
+
+    @staticmethod
+    def steady(value: float) -> "Window":
+        return Window(value, (value,) * (PARTS + 1), covered=True)
+
+    @property
+    def latest(self) -> float:
+        return self.parts[-1] if self.parts else self.mean
+
+    def stayed_above(self, bound: float) -> bool:
+        return self.covered and min(self.parts) >= bound
+
+    def stayed_below(self, bound: float) -> bool:
+        return self.covered and max(self.parts) <= bound
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str  # its UUID, or else "GPU 3"
+    model: str = ""
+    work: str = ""  # "namespace/workload", from the exporter's labels
+
+    ecc_errors: int | None = None  # uncorrectable, since its last reset
+    remap_failed: bool | None = None
+    remap_pending: bool | None = None
+    unhealthy: bool | None = None  # the exporter's own verdict
+
+    activity: Window | None = None  # the share of time in which any kernel ran
+    sm_activity: Window | None = None
+    clock: Window | None = None  # MHz
+    throttled: Window | None = None  # the share of time slowed by heat or by a hardware brake
+    capped: Window | None = None  # likewise, by a power limit, a clock setting or idleness
+    temperature: Window | None = None
+    hot_celsius: float = HOT_CELSIUS  # about where this kind of sensor makes the GPU slow down
+    power: Window | None = None
+    power_limit: Window | None = None
+    pcie_errors: Window | None = None
+    pcie_width: Window | None = None
+    interconnect_errors: Window | None = None  # NVLink or xGMI
+
+
+@dataclass(frozen=True, slots=True)
+class Nic:
+    name: str  # "eth0", or an RDMA device and its port, "mlx5_0:1"
+    rdma: bool = False
+    packets: Window | None = None
+    loss: Window | None = None  # the share of packets that the port itself counted as lost
+    errors: Window | None = None  # of the physical layer
+    retransmits: Window | None = None  # RDMA's, as a share of the packets sent
+    up: Window | None = None  # 1 or 0
+    speed: Window | None = None  # bytes a second
+    downs: tuple[float, ...] = ()  # how many seconds ago it went down, each time
+    # Over the long look-back:
+    best_speed: float | None = None
+    was_used: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Xids:
+    """One GPU's fatal codes."""
+
+    seen: frozenset[int] = frozenset()
+    fresh: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    name: str
+    gpus: tuple[Gpu, ...] = ()  # those that report now
+    nics: tuple[Nic, ...] = ()
+    xids: Mapping[str, Xids] = field(default_factory=dict)  # by GPU, even one that has vanished
+    retransmits: Window | None = None  # TCP's in the host's namespace, as a share of segments
+
+    capacity: int = 0  # its GPUs according to the cluster; 0 if unknown
+    slots: int = 0  # the most GPUs that it had in the long look-back; 0 if unknown
+    vanished: Mapping[str, float] = field(default_factory=dict)
+    """GPUs seen in the long look-back but not now, and the seconds for which each has not been."""
+    watched_seconds: float = 0  # how long it has shown these GPUs and no others, with no gap

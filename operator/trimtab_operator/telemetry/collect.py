@@ -1,0 +1,150 @@
+"""One pass over the whole cluster: from Prometheus to a Machine for each node that reports.
+
+Prometheus first reduces each signal to one number for a device. Samples are then read only where
+those numbers look odd, so the work grows with the trouble, and the number of queries with nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from trimtab_operator.policy import health
+from trimtab_operator.policy.health import Gpu, Machine, Nic, Window
+from trimtab_operator.policy.health.links import FLAP_WINDOWS, LOSS_SHARE, LOST_PACKETS
+from trimtab_operator.policy.signals import PERSISTENCE_SECONDS
+from trimtab_operator.telemetry import closeup, history, origin, overview
+from trimtab_operator.telemetry.origin import Directory, Node
+from trimtab_operator.telemetry.overview import SCREENS, Device, Devices
+from trimtab_operator.telemetry.prometheus import Prometheus, PrometheusSettings, connect
+from trimtab_operator.telemetry.promql import Queries
+from trimtab_operator.telemetry.table import Subject
+from trimtab_operator.telemetry.windows import largest, ratio
+
+MOST_SUSPECTS = 400  # devices whose samples are read in one pass
+AMD_HOT_CELSIUS = 100  # it reports the hottest spot of the die
+
+_FEWEST_PACKETS = LOST_PACKETS / LOSS_SHARE  # a share of fewer would make much of little
+_ALWAYS, _NEVER = Window(1), Window(0)
+
+
+def collect(
+    settings: PrometheusSettings,
+    nodes: Mapping[str, Node] | None,
+    at: float | None = None,
+    *,
+    jobs: Iterable[frozenset[str]] = (),
+    persistence: float = PERSISTENCE_SECONDS,
+) -> list[Machine]:
+    """Blocks, and raises PrometheusError. With no `nodes`, the series name their own."""
+    with connect(settings) as prometheus:
+        moment = prometheus.now() if at is None else at
+        capacities = {name: node.gpus for name, node in (nodes or {}).items()}
+        machines = gather(
+            prometheus, Queries(settings), Directory(nodes), capacities, moment, jobs, persistence
+        )
+    # A cluster's other nodes are not for a GPU operator to judge.
+    return [each for each in machines if nodes is None or each.gpus or each.capacity]
+
+
+def gather(
+    prometheus: Prometheus,
+    queries: Queries,
+    directory: Directory,
+    capacities: Mapping[str, int],
+    at: float,
+    jobs: Iterable[frozenset[str]],
+    persistence: float,
+) -> list[Machine]:
+    seen = overview.look(prometheus, queries, directory, at, persistence)
+    pasts = history.look(prometheus, queries, directory, seen, capacities, at, persistence)
+    usual = {
+        name: Window(screen.usual)
+        for name, screen in SCREENS.items()
+        if screen.usual is not None and queries.table[name].sources
+    }
+    by_node: defaultdict[str, dict[Subject, Devices]]
+    by_node = defaultdict(lambda: {subject: {} for subject in Subject})
+    for subject, devices in seen.devices.items():
+        for key in sorted(devices):  # so that evidence does not change from pass to pass
+            by_node[key[0]][subject][key] = devices[key]
+
+    def machine(node: str) -> Machine:
+        own = by_node[node]
+        hosts = [host.signals for host in own[Subject.HOST].values()]
+        return Machine(
+            node,
+            gpus=tuple(_gpu(name, each, usual) for (_, name), each in own[Subject.GPU].items()),
+            nics=tuple(
+                _nic(name, each, usual, persistence)
+                for (_, name), each in own[Subject.PORT].items()
+            ),
+            retransmits=largest(_share(s, "tcpRetransmits", "tcpSegments") for s in hosts),
+            capacity=capacities.get(node, 0),
+            **vars(pasts[node]),
+        )
+
+    machines = {node: machine(node) for node in sorted(by_node)}
+    odd = health.suspects(list(machines.values()), jobs, persistence, MOST_SUSPECTS)
+    chosen = {s: {key: own[key] for key in odd & own.keys()} for s, own in seen.devices.items()}
+    closeup.look(prometheus, queries, directory, chosen, at, persistence)
+    return list((machines | {node: machine(node) for node in {node for node, _ in odd}}).values())
+
+
+def _gpu(name: str, device: Device, usual: Mapping[str, Window]) -> Gpu:
+    signal = {**usual, **device.signals}.get
+
+    def flag(name: str, value: int) -> bool | None:
+        return state.mean == value if (state := signal(name)) else None
+
+    reasons = signal(closeup.HARMFUL)
+    if reasons is None and (now := signal("throttleReasons")):
+        reasons = _ALWAYS if int(now.mean) & closeup.HARMFUL_REASONS else _NEVER
+    ecc = signal("eccUncorrectable")
+    return Gpu(
+        name,
+        model=origin.model_of(device.labels),
+        work=origin.work_of(device.labels),
+        ecc_errors=int(ecc.mean) if ecc else None,
+        remap_failed=flag("remapFailed", 1),
+        remap_pending=flag("remapPending", 1),
+        unhealthy=flag("healthy", 0),
+        activity=signal("activity"),
+        sm_activity=signal("smActivity"),
+        clock=signal("clock"),
+        throttled=largest([reasons, signal("thermalThrottle")]),
+        capped=largest([signal(closeup.HARMLESS), signal("powerThrottle")]),
+        temperature=signal("temperature"),
+        hot_celsius=AMD_HOT_CELSIUS if "gpu_id" in device.labels else health.HOT_CELSIUS,
+        power=signal("power"),
+        power_limit=signal("powerLimit"),
+        pcie_errors=signal("pcieErrors"),
+        pcie_width=signal("pcieWidth"),
+        interconnect_errors=signal("interconnectErrors"),
+    )
+
+
+def _nic(name: str, device: Device, usual: Mapping[str, Window], persistence: float) -> Nic:
+    signals = {**usual, **device.signals}
+    # Until a closer look, what a port received stands in for what it sent.
+    sent = "sentPackets" if "sentPackets" in signals else "receivedPackets"
+    downs = device.downs
+    if downs is None and (flaps := signals.get("linkFlaps")):
+        downs = (0,) * min(round(flaps.mean * FLAP_WINDOWS * persistence), 100)
+    return Nic(
+        name,
+        rdma="port" in device.labels,
+        packets=largest([signals.get("receivedPackets"), signals.get("sentPackets")]),
+        loss=largest(
+            [_share(signals, "receiveLoss", "receivedPackets"), _share(signals, "sendLoss", sent)]
+        ),
+        errors=signals.get("linkErrors"),
+        retransmits=_share(signals, "rdmaRetransmits", sent),
+        up=signals.get("linkUp"),
+        speed=signals.get("linkSpeed"),
+        downs=downs or (),
+        best_speed=device.best_speed,
+        was_used=device.was_used,
+    )
+
+
+def _share(signals: Mapping[str, Window], part: str, whole: str) -> Window | None:
+    return ratio(signals.get(part), signals.get(whole), _FEWEST_PACKETS)

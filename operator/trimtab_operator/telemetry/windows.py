@@ -1,0 +1,102 @@
+"""From the samples of one series, as they were scraped, to its Window."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from statistics import fmean, median
+
+from trimtab_operator.policy.health.stats import PARTS, Window
+
+Samples = Sequence[tuple[float, float]]  # times and values, oldest first
+
+FRESH_SECONDS = 150  # an older sample says nothing of now
+GAP_SCRAPES = 2.5  # one scrape may be missed
+COLLECTION_SECONDS = 30  # dcgm-exporter repeats its values for this long
+_JITTER = 0.98
+_BLANKS = ((2147483632, 2147483635), (2**47, 2**47 + 3), (9.2e18, math.inf))
+
+
+def is_blank(value: float) -> bool:
+    """Whether it is a stand-in for "no value"."""
+    return math.isnan(value) or any(low <= value <= high for low, high in _BLANKS)
+
+
+def reach(persistence: float) -> float:
+    """How far back the samples of a window may lie."""
+    return persistence + 2 * _stretch(persistence) + 2 * FRESH_SECONDS
+
+
+def window(samples: Samples, counter: bool, persistence: float, at: float) -> Window | None:
+    if len(samples) < 1 + counter or at - samples[-1][0] > FRESH_SECONDS:
+        return None
+    start = samples[-1][0] - _JITTER * persistence
+    cuts = [len(samples) - 1]  # indices, newest first
+
+    def cut() -> bool:
+        before = samples[cuts[-1]][0] - _JITTER * _stretch(persistence)
+        earlier = next((i for i in range(cuts[-1], -1, -1) if samples[i][0] <= before), None)
+        cuts.extend([] if earlier is None else [earlier])
+        return earlier is not None
+
+    while samples[cuts[-1]][0] > start and cut():
+        pass
+    reached = samples[cuts[-1]][0] <= start
+    if counter:
+        # Growth in the oldest part may have come at its very end, so one more part must show it.
+        extra = reached and cut()
+        cuts = cuts if len(cuts) > 1 else [*cuts, 0]
+        parts = [_growth(samples[old : new + 1]) for new, old in pairwise(cuts)]
+        mean, reached = _growth(samples[cuts[-1 - extra] :]), extra
+    else:
+        parts = [fmean(v for _, v in samples[old + 1 : new + 1]) for new, old in pairwise(cuts)]
+        parts.append(samples[cuts[-1]][1])
+        mean = fmean(value for _, value in samples[cuts[-1] :])
+    covered = reached and unbroken_since(samples, at) <= samples[cuts[-1]][0]
+    return Window(mean, tuple(reversed(parts)), covered)
+
+
+def unbroken_since(samples: Samples, at: float) -> float:
+    """The time from which it has been scraped without a gap, until `at`."""
+    times = [time for time, _ in samples]
+    if len(times) < 2:
+        return at
+    longest = min(FRESH_SECONDS, GAP_SCRAPES * median(b - a for a, b in pairwise(times)))
+    ends = (b for a, b in pairwise([*times, at]) if b - a > longest)
+    return max(ends, default=times[0])
+
+
+def event_ages(samples: Samples, at: float) -> tuple[float, ...]:
+    """For each step that a counter took, how long ago."""
+    steps = ((at - time, new - old) for (_, old), (time, new) in pairwise(samples))
+    return tuple(age for age, step in steps for _ in range(min(round(step), 100)))
+
+
+def largest(windows: Iterable[Window | None]) -> Window | None:
+    known = [each for each in windows if each]
+    best = max(known, key=lambda each: (each.covered, each.mean), default=None)
+    if best is None or len(known) == 1:
+        return best
+    alike = [each.parts for each in known if len(each.parts) == len(best.parts)]
+    parts = tuple(max(column) for column in zip(*alike, strict=True))
+    return Window(max(each.mean for each in known), parts, best.covered)
+
+
+def ratio(top: Window | None, bottom: Window | None, floor: float) -> Window | None:
+    """`floor` is the least that is divided by."""
+    if top is None or bottom is None:
+        return None
+    mean = top.mean / max(bottom.mean, floor)
+    if len(top.parts) != len(bottom.parts):
+        return Window(mean)
+    parts = tuple(a / max(b, floor) for a, b in zip(top.parts, bottom.parts, strict=True))
+    return Window(mean, parts, top.covered and bottom.covered)
+
+
+def _stretch(persistence: float) -> float:
+    return max(persistence / PARTS, min(COLLECTION_SECONDS, persistence / 2))
+
+
+def _growth(samples: Samples) -> float:
+    """A counter that fell was reset or wrapped, and what it counted meanwhile is not known."""
+    total = sum(max(0, new - old) for (_, old), (_, new) in pairwise(samples))
+    return total / (samples[-1][0] - samples[0][0])
