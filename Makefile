@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The version that the tests and the published figures use.
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test lint e2e bench generate
+.PHONY: setup demo test test-gpu lint e2e bench generate
 
 setup: .venv/ready
 
@@ -19,6 +19,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+
+# For a machine with a GPU, and a build of torch for it.
+test-gpu: setup
+	$(BIN)/pytest tests/gpu/test_*.py
 
 lint: setup
 	$(BIN)/ruff check

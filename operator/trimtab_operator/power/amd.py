@@ -4,10 +4,10 @@ import contextlib
 import functools
 import importlib
 import io
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from trimtab.protocol.vitals import torch_uuid
 from trimtab_operator.policy.power_budget import Limits
 from trimtab_operator.power.gpu import Gpu, GpuError, translating
 
@@ -70,10 +70,9 @@ def _is_partitioned(smi: Any, handle: Any) -> bool:
 
 
 def _names(smi: Any, handle: Any) -> frozenset[str]:
-    """AMD SMI's UUID, HIP's, and torch's, whose 16 bytes are the 16 hex digits of HIP's."""
+    """AMD SMI's UUID, HIP's, and torch's."""
     hips = smi.amdsmi_get_gpu_enumeration_info(handle)["hip_uuid"]
-    torchs = uuid.UUID(bytes=hips.removeprefix("GPU-").lower().zfill(16).encode()[-16:])
-    return frozenset({smi.amdsmi_get_gpu_device_uuid(handle), hips, f"GPU-{torchs}"})
+    return frozenset({smi.amdsmi_get_gpu_device_uuid(handle), hips, torch_uuid(hips)})
 
 
 def _shut_down(smi: Any) -> None:

@@ -11,7 +11,7 @@ import os
 import sys
 
 PYTHON_TOO_OLD = 78  # `protocol.EXIT_PYTHON_TOO_OLD`, which such a Python could not import
-ROLES = {"agent": "supervisor", "launcher": "launcher", "worker": "worker"}
+ROLES = {"agent": "supervisor", "launcher": "launcher", "worker": "worker", "gpus": "vitals.reader"}
 
 
 def load_package() -> None:

@@ -1,5 +1,6 @@
 """The init container: copy the `trimtab` package to where the training container will see it."""
 
+import importlib.util
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +10,11 @@ def inject(folder: Path) -> None:
     package = Path(__file__).parent.parent
     ignore = shutil.ignore_patterns("__pycache__")  # the image's Python may be another version
     shutil.copytree(package, folder / "trimtab", ignore=ignore, dirs_exist_ok=True)
+    # Where only the process that reads the GPUs looks, and only if the image has no copy.
+    if (binding := importlib.util.find_spec("pynvml")) and binding.origin:
+        bundled = folder / "trimtab/agent/vitals/bundled"
+        bundled.mkdir(exist_ok=True)
+        shutil.copyfile(binding.origin, bundled / "pynvml.py")
 
 
 if __name__ == "__main__":

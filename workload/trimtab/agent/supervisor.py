@@ -21,6 +21,7 @@ from trimtab.agent.command import CommandError, Program
 from trimtab.agent.crew import Crew, LauncherError
 from trimtab.agent.link import Link
 from trimtab.agent.messages import SOCKET_VARIABLE, Start
+from trimtab.agent.vitals.monitor import Monitor
 from trimtab.protocol import AgentConfig, Plan, Report, State
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Supervisor:
         self._wake = asyncio.Event()
         self._link = Link(config, self._report, self._receive)
         self._crew = Crew(program, self._changed)
+        self._monitor = Monitor(address, config.gpus, program.processes, self._changed)
         self._port = ports.reserve(address)
         self._newest = self._applied = Plan(0)
         self._terminated = self._stuck = False
@@ -51,6 +53,7 @@ class Supervisor:
             asyncio.get_running_loop().add_reader(int(lifeline), self._lose_run, int(lifeline))
         await self._crew.open()
         link = asyncio.create_task(self._link.run())
+        monitor = asyncio.create_task(self._monitor.run())
         try:
             while not self._terminated and self._applied.exit_code is None:
                 beating = (attempt := self._crew.attempt) and attempt.team.in_use
@@ -69,6 +72,7 @@ class Supervisor:
             return 128 + signal.SIGTERM
         finally:
             link.cancel()
+            monitor.cancel()
             await self._crew.close()
 
     def _receive(self, plan: Plan) -> None:
@@ -143,6 +147,9 @@ class Supervisor:
             self._crew.keep_launcher()
 
     def _report(self) -> Report:
+        return self._monitor.amend(self._state())
+
+    def _state(self) -> Report:
         plan = self._newest.number
         if self._stuck:
             return Report(plan, State.STUCK)

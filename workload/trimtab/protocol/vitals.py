@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import uuid
 from dataclasses import dataclass, field
 
 MAX_GPUS = 64
 MAX_LINKS = 16
 MAX_XIDS = 16
+
+
+def torch_uuid(hip_uuid: str) -> str:
+    """A worker's name for an AMD GPU: torch takes HIP's 16 hex digits for the bytes of a UUID."""
+    digits = hip_uuid.removeprefix("GPU-").lower().zfill(16).encode()[-16:]
+    return f"GPU-{uuid.UUID(bytes=digits)}"
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,8 @@ class Link:
     """What the pod sent to one address over TCP."""
 
     peer: str
-    segments: float = 0.0
-    retransmits: float = 0.0
+    segments: float = 0.0  # with data
+    retransmits: float = 0.0  # but for those that the peer turned out to have
     bytes: float = 0.0  # that were acknowledged
     busy_seconds: float = 0.0  # with data in flight, and not held back by the receiving process
 

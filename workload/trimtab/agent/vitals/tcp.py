@@ -1,0 +1,108 @@
+"""The kernel's TCP counters for this network namespace. Reading them takes no privilege."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+# From linux/{netlink,sock_diag,inet_diag,tcp}.h.
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _INET_DIAG_INFO = 4, 20, 2
+_DUMP_REQUEST = 0x301
+_ERROR, _DONE = 2, 3
+_ESTABLISHED = 1
+_REQUEST = struct.Struct("=IHH8xBBBxI48x")  # nlmsghdr and inet_diag_req_v2
+_HEADER = struct.Struct("=IH10x")  # nlmsghdr: length, type
+_SOCKET = struct.Struct("=24x16s4xQ20x")  # inet_diag_msg: peer, cookie
+_ATTRIBUTE = struct.Struct("=HH")  # length, type
+_TCP_INFO = struct.Struct("=100xI16xQ28xI8xQQ32xI")  # as of Linux 4.19; `Counters` has the fields
+_V4_MAPPED = bytes(10) + b"\xff\xff"
+
+_TIMEOUT_SECONDS = 1.0
+
+
+class Counters(NamedTuple):
+    """Of one connection."""
+
+    retransmits: int
+    acknowledged_bytes: int
+    data_segments: int
+    busy_microseconds: int
+    window_limited_microseconds: int
+    duplicates: int  # retransmits of what the peer says it had already
+
+    def since(self, earlier: Counters) -> Counters:
+        return Counters(*map(growth, earlier, self, (32, 64, 32, 64, 64, 32)))
+
+
+class Connection(NamedTuple):
+    peer: str
+    counters: Counters
+
+
+def growth(before: int, after: int, bits: int) -> int:
+    """Of a counter that wraps round. One that went back has not grown."""
+    change = (after - before) % (1 << bits)
+    return change if change < 1 << (bits - 1) else 0
+
+
+def totals(root: Path) -> tuple[int, int] | None:
+    """Segments sent, and segments sent again."""
+    try:
+        lines = (root / "proc/net/snmp").read_text().splitlines()
+        names, values = (line.split() for line in lines if line.startswith("Tcp:"))
+        return int(values[names.index("OutSegs")]), int(values[names.index("RetransSegs")])
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def connections() -> dict[int, Connection]:
+    """The established ones, by a key that is never used again. Empty if sock_diag is refused."""
+    found = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            for message in _dump(family):
+                address, cookie = _SOCKET.unpack_from(message)
+                if counters := _counters(message):
+                    found[cookie] = Connection(_text(family, address), counters)
+        except (OSError, struct.error):
+            continue
+    return found
+
+
+def _dump(family: int) -> Iterator[bytes]:
+    header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST
+    wanted = family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << _ESTABLISHED
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.settimeout(_TIMEOUT_SECONDS)
+        kernel.send(_REQUEST.pack(*header, *wanted))
+        while data := kernel.recv(1 << 16):
+            for kind, body in _records(data, _HEADER):
+                if kind in (_ERROR, _DONE):
+                    return
+                yield body
+
+
+def _records(data: bytes, header: struct.Struct, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Netlink frames messages and their attributes alike: length, type, body, and padding."""
+    while offset + header.size <= len(data):
+        length, kind = header.unpack_from(data, offset)
+        yield kind, data[offset + header.size : offset + length]
+        offset += (max(length, header.size) + 3) & ~3
+
+
+def _counters(message: bytes) -> Counters | None:
+    for kind, body in _records(message, _ATTRIBUTE, _SOCKET.size):
+        if kind == _INET_DIAG_INFO and len(body) >= _TCP_INFO.size:
+            return Counters(*_TCP_INFO.unpack_from(body))
+    return None
+
+
+def _text(family: int, address: bytes) -> str:
+    if family == socket.AF_INET:
+        return socket.inet_ntoa(address[:4])
+    if address.startswith(_V4_MAPPED):
+        return socket.inet_ntoa(address[12:])
+    return socket.inet_ntop(family, address)

@@ -1,0 +1,29 @@
+"""The recent past, over which vitals are summed or averaged."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Generic, TypeVar
+
+SAMPLE_SECONDS = 1.0
+WINDOW_SECONDS = 10.0
+
+Sample = TypeVar("Sample")
+
+
+class Window(Generic[Sample]):
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, Sample]] = deque()
+
+    def add(self, sample: Sample, now: float) -> None:
+        self._samples.append((now, sample))
+        self._forget(now)
+
+    def samples(self, now: float) -> list[Sample]:
+        """Oldest first. It empties by itself when its source falls silent."""
+        self._forget(now)
+        return [sample for _, sample in self._samples]
+
+    def _forget(self, now: float) -> None:
+        while self._samples and now - self._samples[0][0] >= WINDOW_SECONDS:
+            self._samples.popleft()
