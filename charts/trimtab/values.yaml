@@ -7,7 +7,7 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
 
-# For the operator's pod. A training pod uses those of its own template or service account.
+# For the release's own pods. A training pod uses those of its template or service account.
 imagePullSecrets: []
 
 crds:
@@ -68,6 +68,18 @@ cordon:
   - AcceleratedHardwareReady=False
   labels:
   - metricsexporter.amd.com.gpu.*.state=unhealthy
+
+probe:
+  # Run probe pods, in the release's namespace: for `trimtab audit`, to confirm what a job suspects
+  # of a node, and to clear a node from probation.
+  enabled: true
+  # An image with python3 and a torch for your GPUs. Empty means the operator's image, which
+  # measures the CPU and TCP but no GPU.
+  image: ""
+  # Where NVIDIA's container runtime is not the default one, its RuntimeClass.
+  runtimeClassName: ""
+  # How often to audit every idle node. 0 means never.
+  intervalSeconds: 0
 
 dcgmCounters:
   # Where to put a ConfigMap of the counters that dcgm-exporter should collect: its own namespace.

@@ -23,4 +23,13 @@ prometheus:
   insecureSkipVerify: {{ .insecureSkipVerify }}
 {{- end }}
 cordon: {{ .Values.cordon | toJson }}
+probe:
+  enabled: {{ .Values.probe.enabled }}
+  image: {{ .Values.probe.image | quote }}
+  runtimeClassName: {{ .Values.probe.runtimeClassName | quote }}
+  intervalSeconds: {{ .Values.probe.intervalSeconds | int }}
+  imagePullSecrets: {{ .Values.imagePullSecrets | default list | toJson }}
+  {{- /* Those of probe.yaml. */}}
+  configMap: {{ include "trimtab.fullname" . }}-audit
+  priorityClass: {{ include "trimtab.fullname" . }}-probe
 {{- end -}}

@@ -101,7 +101,12 @@ async def _release(api: "Api", name: str) -> bool:
 
 
 def _row(node: Node) -> dict[str, Any]:
-    row: dict[str, Any] = {"name": node.name, "stage": Stage.IN_SERVICE, "since": None, "relapses": 0}
+    row: dict[str, Any] = {
+        "name": node.name,
+        "stage": Stage.IN_SERVICE,
+        "since": None,
+        "relapses": 0,
+    }
     if (record := node.record) is None:
         return row | {"stage": "Unknown", "evidence": [_UNREADABLE], "next": ""}
     row |= {"relapses": record.relapses, "evidence": [], "next": ""}

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from trimtab_operator.control.loop import Controller
 from trimtab_operator.kube import certificate, handlers
+from trimtab_operator.kube.auditor import Auditor
 from trimtab_operator.kube.client import Api, ApiError
 from trimtab_operator.kube.cluster import Cluster
 from trimtab_operator.kube.fleet import Fleet
@@ -50,8 +51,16 @@ async def serve(settings: Settings) -> None:
                 log.warning("could not list the cluster's objects: %s", error)
 
     leases = Leases(api)
+    auditor = Auditor(Api(connections=2), state, settings) if settings.probe.enabled else None
     fleet = Fleet(
-        api, state.nodes, settings.cordon, settings.prometheus, state.nodes_by_job, wake_all
+        api,
+        state.nodes,
+        settings.cordon,
+        settings.prometheus,
+        state.nodes_by_job,
+        wake_all,
+        probes=auditor,
+        accusations=state.accusations,
     )
     controller = Controller(Cluster(state, fleet, leases, injection, settings.network_policy))
     await controller.endpoint.listen(None, settings.port, certificate.server_context(pem, key))
@@ -63,6 +72,8 @@ async def serve(settings: Settings) -> None:
         liveness_endpoint=_PROBES,
     )
     loops = [keep_relisting(), fleet.run(), leases.run(controller.misses_an_agent)]
+    if auditor:
+        loops.append(auditor.run())
     if settings.power_boost:
         loops.append(PowerBoost(api, state, controller.observe).run())
     await kopf.run_tasks([*watches, *map(asyncio.create_task, loops)], ignored=own_task)

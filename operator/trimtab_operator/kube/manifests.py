@@ -17,10 +17,17 @@ JOB_UID_LABEL = f"{GROUP}/job-uid"
 REVISION_ANNOTATION = f"{GROUP}/revision"
 SHUN_ANNOTATION = f"{GROUP}/shunned-nodes"
 TOKEN_AUDIENCE = GROUP
+HOME = "/trimtab"
+IMAGE_USER = 65532
+RESTRICTED: Object = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 
-_HOME = "/trimtab"
 _SHARED_MEMORY = "/dev/shm"
-_IMAGE_USER = 65532
 _INJECT_RESOURCES = {"cpu": "200m", "memory": "64Mi"}
 
 
@@ -102,50 +109,45 @@ def _owned_by(job: TrainingJob, name: str) -> Object:
 
 def _inject_agent(job: TrainingJob, spec: Object, trainer: Object, injection: Injection) -> None:
     token = {"audience": TOKEN_AUDIENCE, "path": "token"}
-    spec.setdefault("volumes", []).extend(
-        [
-            {"name": "trimtab", "emptyDir": {}},
-            {"name": "trimtab-token", "projected": {"sources": [{"serviceAccountToken": token}]}},
-        ]
+    inject_package(spec, trainer, injection.image, injection.image_pull_policy)
+    spec["volumes"].append(
+        {"name": "trimtab-token", "projected": {"sources": [{"serviceAccountToken": token}]}}
     )
-    spec.setdefault("initContainers", []).insert(0, _init_container(spec, injection))
-    trainer.setdefault("volumeMounts", []).extend(
-        [
-            {"name": "trimtab", "mountPath": _HOME},
-            {"name": "trimtab-token", "mountPath": f"{_HOME}/identity", "readOnly": True},
-        ]
+    trainer["volumeMounts"].append(
+        {"name": "trimtab-token", "mountPath": f"{HOME}/identity", "readOnly": True}
     )
     config = launch.agent_config(
-        job, injection.host, injection.port, f"{_HOME}/identity/token", _HOME, injection.certificate
+        job, injection.host, injection.port, f"{HOME}/identity/token", HOME, injection.certificate
     )
     trainer.setdefault("env", []).extend(
         [
             {"name": protocol.CONFIG_VARIABLE, "value": config.replace("$", "$$")},
-            _from_field(protocol.POD_VARIABLE, "metadata.name"),
-            _from_field(protocol.ADDRESS_VARIABLE, "status.podIP"),
+            from_field(protocol.POD_VARIABLE, "metadata.name"),
+            from_field(protocol.ADDRESS_VARIABLE, "status.podIP"),
         ]
     )
-    trainer["command"] = launch.agent_command(job.spec, f"{_HOME}/trimtab")
+    trainer["command"] = launch.agent_command(job.spec, f"{HOME}/trimtab")
     trainer.pop("args", None)
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
 
 
-def _init_container(spec: Object, injection: Injection) -> Object:
-    security: Object = {
-        "runAsNonRoot": True,
-        "allowPrivilegeEscalation": False,
-        "readOnlyRootFilesystem": True,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    }
+def inject_package(spec: Object, container: Object, image: str, pull_policy: str) -> None:
+    """Copy `trimtab` from the operator's image to the container's HOME."""
+    spec.setdefault("volumes", []).append({"name": "trimtab", "emptyDir": {}})
+    spec.setdefault("initContainers", []).insert(0, _init_container(spec, image, pull_policy))
+    container.setdefault("volumeMounts", []).append({"name": "trimtab", "mountPath": HOME})
+
+
+def _init_container(spec: Object, image: str, pull_policy: str) -> Object:
+    security = dict(RESTRICTED)
     if spec.get("securityContext", {}).get("runAsUser") == 0:
-        security["runAsUser"] = _IMAGE_USER
+        security["runAsUser"] = IMAGE_USER
     return {
         "name": "trimtab",
-        "image": injection.image,
-        "imagePullPolicy": injection.image_pull_policy,
-        "command": ["python", "-m", "trimtab.agent.inject", _HOME],
-        "volumeMounts": [{"name": "trimtab", "mountPath": _HOME}],
+        "image": image,
+        "imagePullPolicy": pull_policy,
+        "command": ["python", "-m", "trimtab.agent.inject", HOME],
+        "volumeMounts": [{"name": "trimtab", "mountPath": HOME}],
         # Equal, so that a Guaranteed pod stays one; and quotas demand both.
         "resources": {"requests": _INJECT_RESOURCES, "limits": _INJECT_RESOURCES},
         "securityContext": security,
@@ -153,7 +155,7 @@ def _init_container(spec: Object, injection: Injection) -> Object:
     }
 
 
-def _from_field(name: str, path: str) -> Object:
+def from_field(name: str, path: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 

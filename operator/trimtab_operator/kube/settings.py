@@ -1,10 +1,23 @@
 """The operator's configuration file, which the chart renders from its values."""
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from trimtab_operator.api.base import Model
 from trimtab_operator.policy.quarantine import CordonSettings
 from trimtab_operator.telemetry.prometheus import PrometheusSettings
+
+
+class ProbeSettings(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    enabled: bool = False
+    image: str = ""
+    """Empty means the operator's own, with which no GPU is tested."""
+    runtime_class_name: str = ""
+    interval_seconds: int = Field(default=0, ge=0)
+    image_pull_secrets: list[dict[str, str]] = Field(default_factory=list)
+    config_map: str = ""
+    priority_class: str = ""
 
 
 class Settings(Model):
@@ -22,3 +35,4 @@ class Settings(Model):
     power_boost: bool = False
     prometheus: PrometheusSettings
     cordon: CordonSettings
+    probe: ProbeSettings = Field(default_factory=ProbeSettings)

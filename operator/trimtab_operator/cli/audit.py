@@ -1,0 +1,142 @@
+"""`trimtab audit`. It cannot reach pods, so it asks the operator through a ConfigMap."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trimtab_operator.cli.cluster import Context, Kubeconfig, connect
+from trimtab_operator.cli.output import CommandError, Format, Output
+from trimtab_operator.control.edge import EdgeError
+from trimtab_operator.policy.audit import mailbox
+from trimtab_operator.policy.audit.finding import Result
+from trimtab_operator.policy.audit.mailbox import ANSWER, REQUEST, Answer, Request, Row
+from trimtab_operator.policy.wording import count
+
+if TYPE_CHECKING:
+    from trimtab_operator.kube.client import Api
+
+_POLL_SECONDS = 1.0
+_FIRST_ANSWER_SECONDS = 30.0
+_SILENCE_SECONDS = 120.0  # long enough for the operator to be restarted
+_STYLES = {Result.PASSED: "green", Result.FAILED: "bold red", Result.INCONCLUSIVE: "yellow"}
+
+
+def audit(
+    nodes: Annotated[
+        list[str] | None, typer.Argument(help="The nodes to examine. By default, all in scope.")
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        typer.Option("--namespace", "-n", help="The operator's namespace. By default it is found."),
+    ] = None,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Probe the speed and the links of idle nodes. Exits with 1 if a node failed."""
+    rows = asyncio.run(_audit(connect(kubeconfig, context), namespace, nodes or []))
+    rows.sort(key=lambda row: row.name)
+    if output is Format.JSON:
+        typer.echo(json.dumps({"nodes": [row.to_wire() for row in rows]}, indent=2))
+    else:
+        _print(rows)
+    if any(row.result is Result.FAILED for row in rows):
+        raise typer.Exit(1)
+
+
+async def _audit(api: "Api", namespace: str | None, nodes: list[str]) -> list[Row]:
+    from trimtab_operator.kube.client import ApiError
+
+    key = secrets.token_hex(8)
+    try:
+        namespace, name = await _find(api, namespace)
+        path = f"/api/v1/namespaces/{namespace}/configmaps/{name}"
+        try:
+            await api.request("PATCH", path, {"data": {REQUEST + key: Request(nodes=nodes).text()}})
+            return await _follow(api, path, key, namespace)
+        finally:  # on Ctrl-C too, which calls off the batches that have not begun
+            with contextlib.suppress(EdgeError):
+                await api.request(
+                    "PATCH", path, {"data": {REQUEST + key: None, ANSWER + key: None}}
+                )
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        raise CommandError(
+            f"{error}\nAn audit takes the rights to list, get and patch ConfigMaps in the "
+            f"operator's namespace{'' if namespace else '; name that with --namespace'}."
+        ) from None
+
+
+async def _find(api: "Api", namespace: str | None) -> tuple[str, str]:
+    within = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    path = f"/api/v1{within}/configmaps?labelSelector={quote(mailbox.LABEL)}"
+    items = (await api.request("GET", path))["items"]
+    found = [(each["metadata"]["namespace"], each["metadata"]["name"]) for each in items]
+    if not found:
+        where = f"the namespace {namespace}" if namespace else "this cluster"
+        raise CommandError(f"{where} has no Trimtab operator, or its probe.enabled is false")
+    if len(found) > 1:
+        listed = ", ".join("/".join(each) for each in found)
+        raise CommandError(f"found several operators ({listed}): choose one with --namespace")
+    return found[0]
+
+
+async def _follow(api: "Api", path: str, key: str, namespace: str) -> list[Row]:
+    from trimtab_operator.kube.client import ApiError
+
+    seen, shown, deadline = None, None, time.monotonic() + _FIRST_ANSWER_SECONDS
+    while time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+        try:
+            data = (await api.request("GET", path)).get("data") or {}
+        except ApiError as error:
+            if 400 <= error.status < 429:
+                raise
+            continue  # a long audit should outlast a hiccup
+        if REQUEST + key not in data:
+            raise CommandError("the audit's request was removed from the operator's ConfigMap")
+        if (text := data.get(ANSWER + key)) == seen:
+            continue
+        seen, deadline = text, time.monotonic() + _SILENCE_SECONDS
+        if not (answer := mailbox.parse(text, Answer)):
+            raise CommandError("cannot read the operator's answer: use the command of its version")
+        if answer.error:
+            raise CommandError(answer.error)
+        if not answer.waiting:
+            return answer.rows
+        if (done := len(answer.rows)) != shown:
+            total = count(done + len(answer.waiting), "node")
+            typer.echo(f"Probing: {done} of {total} done", err=True)
+            shown = done
+    raise CommandError(
+        f"the operator in {namespace} does not answer: check that its pod is running"
+    )
+
+
+def _print(rows: list[Row]) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("NODE", no_wrap=True)
+    table.add_column("RESULT", no_wrap=True)
+    table.add_column("GPUS", no_wrap=True)
+    table.add_column("EVIDENCE")
+    for row in rows:
+        result = Text(row.result, _STYLES[row.result])
+        gpus = "tested" if row.tested_gpus else "untested"
+        table.add_row(Text(row.name), result, gpus, Text(row.evidence))
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # one line for each node
+    console.print(table)
+    totals = Counter(row.result for row in rows)
+    console.print(", ".join(f"{totals[result]} {result.lower()}" for result in Result))

@@ -1,0 +1,99 @@
+"""The operator's side of the audit's ConfigMap: take requests, and keep their answers current."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from trimtab_operator.kube.client import Api, ApiError, Object
+from trimtab_operator.policy.audit import mailbox
+from trimtab_operator.policy.audit.finding import Finding
+from trimtab_operator.policy.audit.mailbox import ANSWER, REQUEST, Answer, Request, Row, Schedule
+
+_RENEW_SECONDS = 10.0
+_KEEP_SECONDS = 600.0  # an answer that no command came for
+_EVIDENCE_CHARS = 600
+_TOO_LARGE = (413, 422)
+
+
+class Desk:
+    def __init__(
+        self, api: Api, namespace: str, name: str, resolve: Callable[[list[str]], list[str]]
+    ) -> None:
+        """`resolve` gives the nodes that a request stands for, or raises LookupError."""
+        self.config_map: Object | None = None  # as last read
+        self._api = api
+        self._path = f"/api/v1/namespaces/{namespace}/configmaps/{name}"
+        self._resolve = resolve
+        self._answers: dict[str, Answer] = {}
+        self._schedule: Schedule | None = None
+
+    @property
+    def waiting(self) -> list[str]:
+        return list(dict.fromkeys(n for each in self._answers.values() for n in each.waiting))
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._schedule or Schedule()
+
+    def report(self, findings: Mapping[str, Finding]) -> None:
+        for answer in self._answers.values():
+            for name in answer.waiting:
+                if found := findings.get(name):
+                    evidence = found.evidence[:_EVIDENCE_CHARS]
+                    answer.rows.append(
+                        Row(
+                            name=name,
+                            result=found.result,
+                            evidence=evidence,
+                            tested_gpus=found.tested_gpus,
+                        )
+                    )
+                    answer.time = time.time()
+            answer.waiting = [name for name in answer.waiting if name not in findings]
+
+    async def record(self, schedule: Schedule) -> None:
+        await self._patch({mailbox.SCHEDULE: schedule.text()})
+        self._schedule = schedule
+
+    async def sync(self) -> None:
+        raw = await self._api.request("GET", self._path)
+        data, now = raw.get("data") or {}, time.time()
+        self._schedule = self._schedule or mailbox.parse(data.get(mailbox.SCHEDULE), Schedule)
+        self.config_map = raw
+        asked = (key.removeprefix(REQUEST) for key in data if key.startswith(REQUEST))
+        self._answers = {
+            key: self._answers.get(key)
+            or mailbox.parse(data.get(ANSWER + key), Answer)  # after a restart
+            or self._accept(data[REQUEST + key], now)
+            for key in asked
+        }
+        for key, answer in self._answers.items():
+            if answer.waiting and now - answer.time > _RENEW_SECONDS:
+                answer.time = now
+            if now - answer.time > _KEEP_SECONDS:
+                await self._patch({REQUEST + key: None, ANSWER + key: None})
+            elif answer.text() != data.get(ANSWER + key):
+                await self._write(key, answer)
+        for key in data:
+            if key.startswith(ANSWER) and key.removeprefix(ANSWER) not in self._answers:
+                await self._patch({key: None})
+
+    def _accept(self, text: str, now: float) -> Answer:
+        if not (request := mailbox.parse(text, Request)):
+            error = "the operator cannot read the request: use the trimtab command of its version"
+            return Answer(time=now, error=error)
+        try:
+            return Answer(time=now, waiting=self._resolve(request.nodes))
+        except LookupError as error:
+            return Answer(time=now, error=str(error))
+
+    async def _write(self, key: str, answer: Answer) -> None:
+        try:
+            await self._patch({ANSWER + key: answer.text()})
+        except ApiError as error:
+            if error.status not in _TOO_LARGE:
+                raise
+            answer.waiting, answer.rows = [], []
+            answer.error = "the results do not fit in a ConfigMap: name fewer nodes at a time"
+
+    async def _patch(self, data: Mapping[str, str | None]) -> None:
+        await self._api.request("PATCH", self._path, {"data": data})

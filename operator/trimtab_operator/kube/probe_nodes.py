@@ -1,0 +1,84 @@
+"""Read Nodes and their pods, for whether they can be probed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from trimtab_operator.api.spec import GPU_RESOURCES
+from trimtab_operator.kube.client import Api, Object
+from trimtab_operator.kube.manifests import JOB_UID_LABEL
+
+_VENDORS = tuple(name.partition("/")[0] + "/" for name in GPU_RESOURCES)  # slices count too
+
+
+@dataclass(frozen=True)
+class Tenants:
+    """A node's pods, as namespace/name."""
+
+    users: tuple[str, ...] = ()  # they train or hold GPUs, so the node is busy
+    neighbours: tuple[str, ...] = ()  # they can only compete for its cores and its link
+    leaving: bool = False  # it has users, and all of them are being deleted
+
+
+def gpus(node: Object, field: str = "allocatable") -> dict[str, int]:
+    amounts = node.get("status", {}).get(field) or {}
+    counts = {name: str(amounts.get(name, "")) for name in GPU_RESOURCES}
+    return {name: int(text) for name, text in counts.items() if text.isdecimal() and int(text)}
+
+
+def why_not(node: Object | None, selector: Mapping[str, str]) -> str | None:
+    """Why a node is out of scope."""
+    if node is None:
+        return "There is no such node."
+    if not selector.items() <= (node["metadata"].get("labels") or {}).items():
+        return "It does not match cordon.nodeSelector."
+    if not (selector or gpus(node, "capacity")):
+        return "It has no GPUs, and cordon.nodeSelector is empty."
+    conditions = node.get("status", {}).get("conditions") or ()
+    if not any(each["type"] == "Ready" and each["status"] == "True" for each in conditions):
+        return "It is not Ready."
+    return None
+
+
+async def tenants(api: Api, node: str, own_namespace: str) -> Tenants:
+    """Asked for each time, since the operator watches only its jobs' pods."""
+    selector = quote(f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed")
+    # Version 0 is served from the API server's own index, and not by a scan of etcd.
+    listing = await api.request("GET", f"/api/v1/pods?fieldSelector={selector}&resourceVersion=0")
+    users, neighbours, deleted = [], [], 0
+    for pod in listing["items"]:
+        metadata = pod["metadata"]
+        name, labels = f"{metadata['namespace']}/{metadata['name']}", metadata.get("labels") or {}
+        at_home = metadata["namespace"] == own_namespace
+        if at_home and labels.get("app.kubernetes.io/name") == "trimtab-probe":
+            continue
+        if JOB_UID_LABEL in labels or _holds_gpus(pod["spec"]):
+            users.append(name)
+            deleted += "deletionTimestamp" in metadata
+        elif not (at_home or _is_the_administrators(pod)):
+            neighbours.append(name)
+    return Tenants(tuple(users), tuple(neighbours), leaving=0 < deleted == len(users))
+
+
+def _containers(spec: Object) -> list[Object]:
+    return [*spec["containers"], *spec.get("initContainers", ())]
+
+
+def _holds_gpus(spec: Object) -> bool:
+    limits = (each.get("resources", {}).get("limits", {}) for each in _containers(spec))
+    amounts = (
+        amount for each in limits for key, amount in each.items() if key.startswith(_VENDORS)
+    )
+    return bool(spec.get("resourceClaims")) or any(str(amount) != "0" for amount in amounts)
+
+
+def _is_the_administrators(pod: Object) -> bool:
+    """Any tenant can make a DaemonSet, but Pod Security lets none of them reach into the host."""
+    if pod["metadata"]["namespace"] == "kube-system":
+        return True
+    spec, owners = pod["spec"], pod["metadata"].get("ownerReferences", ())
+    return any(owner["kind"] in ("DaemonSet", "Node") for owner in owners) and (
+        any(spec.get(field) for field in ("hostNetwork", "hostPID"))
+        or any("hostPath" in volume for volume in spec.get("volumes", ()))
+        or any(each.get("securityContext", {}).get("privileged") for each in _containers(spec))
+    )
