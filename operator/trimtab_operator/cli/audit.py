@@ -73,7 +73,7 @@ async def _audit(api: "Api", namespace: str | None, nodes: list[str]) -> list[Ro
         if error.status != 403:
             raise
         raise CommandError(
-            f"{error}\nAn audit takes the rights to list, get and patch ConfigMaps in the "
+            f"{error}. An audit takes the rights to list, get and patch ConfigMaps in the "
             f"operator's namespace{'' if namespace else '; name that with --namespace'}."
         ) from None
 

@@ -1,0 +1,150 @@
+"""The Auditor, a step at a time: requests from the fleet's loop, the mailbox and the schedule."""
+
+import time
+
+import pytest
+
+from tests.audit.fleet import Health, having
+from trimtab_operator.kube import auditor as auditor_module
+from trimtab_operator.kube import probe_pods
+from trimtab_operator.policy.audit import batches, mailbox
+from trimtab_operator.policy.audit.finding import Result
+from trimtab_operator.policy.audit.mailbox import Answer, Request, Schedule
+
+DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}
+
+
+async def step(auditor):
+    await auditor.sync()
+    await auditor.screen_requests()
+    await auditor.run_batch()
+    await auditor.sync()
+
+
+async def probe(auditor, node):
+    auditor.request(node)
+    await step(auditor)
+    return auditor.findings.get(node)
+
+
+def answer(cluster):
+    return mailbox.parse(cluster.server.data["answer.1"], Answer)
+
+
+def gpus_by_node(cluster):
+    found = {}
+    for spec in (pod["spec"] for pod in cluster.server.created):
+        (affinity,) = spec["affinity"]["nodeAffinity"].values()
+        (node,) = affinity["nodeSelectorTerms"][0]["matchFields"][0]["values"]
+        found[node] = spec["containers"][0]["resources"]["limits"].get("nvidia.com/gpu", 0)
+    return found
+
+
+async def test_one_node_is_examined_against_references_and_no_pod_stays(cluster):
+    cluster.unwell = {"n1": Health(cpu=0.2), "n2": Health(loss=0.02)}
+    auditor = cluster.auditor()
+    assert "Its CPU ran at 20%" in (await probe(auditor, "n1")).evidence
+    assert auditor.findings.keys() == having(auditor.findings) == {"n1"}
+    assert gpus_by_node(cluster) == {"n0": 0, "n1": 0, "n2": 0, "n3": 0}
+    assert not cluster.server.probes
+
+
+async def test_a_gpu_image_takes_the_gpus_of_idle_nodes_only(cluster):
+    cluster.occupy("n2")
+    await probe(cluster.auditor(image="torch"), "n1")
+    assert gpus_by_node(cluster) == {"n0": 8, "n1": 8, "n2": 0, "n3": 8}
+
+
+@pytest.mark.parametrize(
+    ("node", "why"),
+    [
+        ("n0", "It is busy with the pod team/tenant."),
+        ("down", "It is not Ready."),
+        ("plain", "It has no GPUs, and cordon.nodeSelector is empty."),
+        ("nowhere", "There is no such node."),
+    ],
+)
+async def test_a_node_that_cannot_be_probed_says_why(cluster, node, why):
+    cluster.occupy("n0")
+    cluster.add_node("down", ready=False)
+    cluster.add_node("plain", gpus=0)
+    finding = await probe(cluster.auditor(), node)
+    assert (finding.result, finding.evidence) == (Result.INCONCLUSIVE, why)
+    assert not cluster.server.created
+
+
+async def test_a_request_waits_for_a_pod_that_is_leaving_but_not_for_ever(cluster, monkeypatch):
+    auditor = cluster.auditor()
+    for node in ("n0", "n1"):
+        cluster.occupy(node, **DELETED)
+        assert await probe(auditor, node) is None
+    del cluster.server.tenants["n0"]
+    monkeypatch.setattr(auditor_module, "_LEAVING_SECONDS", 0)
+    await step(auditor)
+    assert auditor.findings["n0"].result is Result.PASSED
+    assert "busy" in auditor.findings["n1"].evidence
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+async def test_a_tenant_who_arrives_midway_cannot_get_a_node_blamed(cluster, gpus):
+    cluster.unwell = {"n1": Health(cpu=0.2)}
+    cluster.during_a_run = lambda: cluster.occupy("n1", gpus)
+    finding = await probe(cluster.auditor(), "n1")
+    assert finding.result is Result.INCONCLUSIVE and "team/tenant" in finding.evidence
+
+
+async def test_a_probe_that_cannot_start_blames_no_node(cluster, monkeypatch):
+    monkeypatch.setattr(probe_pods, "_STUCK_SECONDS", 0)
+    cluster.server.container_state = {"waiting": {"reason": "ErrImagePull", "message": "denied"}}
+    finding = await probe(cluster.auditor(), "n1")
+    assert finding.result is Result.INCONCLUSIVE
+    assert finding.evidence == "Its probe's pod cannot get the image probe: denied."
+    assert not cluster.server.probes
+
+
+async def test_a_new_operator_clears_old_pods_and_finishes_an_audit(cluster, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH", 3)
+    cluster.server.data["request.1"] = Request().text()
+    await step(cluster.auditor())
+    assert answer(cluster).waiting == ["n3"]
+    cluster.server.probes["left"] = {"metadata": {"name": "left"}}
+    await step(successor := cluster.auditor())
+    assert successor.findings.keys() == {"n3"}
+    assert [row.result for row in answer(cluster).rows] == 4 * [Result.PASSED]
+    assert not cluster.server.probes
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"version": 2}', '{"nodes": "n0"}', "[" * 9999])
+async def test_a_damaged_request_gets_an_error_and_no_probe(cluster, text):
+    cluster.server.data |= {"request.1": text, "schedule": text, "other": "kept"}
+    await step(cluster.auditor())
+    assert "cannot read the request" in answer(cluster).error
+    assert cluster.server.data["other"] == "kept" and not cluster.server.created
+
+
+async def test_what_a_killed_command_left_is_removed(cluster):
+    old = Answer(time=time.time() - 3600).text()
+    cluster.server.data |= {"request.1": Request().text(), "answer.1": old, "answer.2": old}
+    await step(cluster.auditor())
+    assert not cluster.server.data
+
+
+async def test_no_sweep_runs_unless_it_is_scheduled(cluster):
+    await step(cluster.auditor())
+    assert not (cluster.server.created or cluster.server.data)
+
+
+async def test_a_sweep_covers_idle_nodes_once_an_interval_across_restarts(cluster, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH", 2)
+    cluster.unwell = {"n3": Health(bandwidth=0.01)}
+    cluster.occupy("n1")
+
+    async def sweep():
+        await step(auditor := cluster.auditor(intervalSeconds=3600))
+        return {name: finding.result for name, finding in auditor.findings.items()}
+
+    assert await sweep() == {"n0": Result.PASSED}
+    assert await sweep() == {"n2": Result.PASSED, "n3": Result.FAILED}
+    assert await sweep() == {}
+    cluster.server.data["schedule"] = Schedule(began=time.time() - 3601).text()
+    assert await sweep() == {"n0": Result.PASSED}
