@@ -95,6 +95,11 @@ spec:
                 maximum: 2048
                 minimum: 1
                 type: integer
+              preflight:
+                default: false
+                description: Before the workers first start, and after each resume, measure the pods'
+                  GPUs, CPUs and links against each other, and replace those that fail.
+                type: boolean
               processesPerNode:
                 description: Workers in each pod. By default torchrun's flag, else the container's GPUs,
                   else 1. Immutable.
@@ -4124,6 +4129,31 @@ spec:
                 default: 0
                 description: How many pod names were given out. No name is given out twice.
                 type: integer
+              preflight:
+                description: The preflight, while it lasts.
+                properties:
+                  began:
+                    description: When this run began.
+                    format: date-time
+                    type: string
+                  failed:
+                    description: Those of them that failed the run before.
+                    items:
+                      type: string
+                    type: array
+                  pods:
+                    description: The pods that take part.
+                    items:
+                      type: string
+                    type: array
+                  run:
+                    description: Counts its runs, from 0.
+                    type: integer
+                required:
+                - run
+                - began
+                - pods
+                type: object
               requeues:
                 default: 0
                 description: How often in a row the job released its pods because only some were scheduled.

@@ -100,6 +100,10 @@ class Spec(Model):
     remediation: Remediation = Remediation()
     """How Trimtab answers faults."""
 
+    preflight: bool = False
+    """Before the workers first start, and after each resume, measure the pods' GPUs, CPUs and links
+    against each other, and replace those that fail."""
+
     suspend: bool = False
     """Stop the workers with SIGTERM and release the pods, until this is set to false again."""
 

@@ -181,6 +181,19 @@ class Suspect(Model):
     """When the job left the node, or the reports ceased to show it."""
 
 
+class PreflightRecord(Model):
+    """The preflight, while it lasts."""
+
+    run: int
+    """Counts its runs, from 0."""
+    began: datetime
+    """When this run began."""
+    pods: list[str]
+    """The pods that take part."""
+    failed: list[str] = Field(default_factory=list)
+    """Those of them that failed the run before."""
+
+
 class BenchedGpu(Model):
     """A GPU that a tensor-parallel job does without, until it is repaired."""
 
@@ -237,6 +250,8 @@ class Status(Model):
     """Nodes from which new pods stay away."""
     suspects: list[Suspect] = Field(default_factory=list)
     """Nodes that the job's own reports point at."""
+    preflight: PreflightRecord | None = None
+    """The preflight, while it lasts."""
     moves_in_a_row: int = 0
     """Moves off suspect nodes since the job last trained with no suspect. It stops at 2."""
     shared_xids: list[int] = Field(default_factory=list)

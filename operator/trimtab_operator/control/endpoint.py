@@ -8,11 +8,12 @@ import asyncio
 import logging
 import ssl
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from trimtab import protocol
 from trimtab.protocol import Hello, Plan, ProtocolError, Report
+from trimtab.protocol.probe import Assignment
 from trimtab_operator.control.clock import AwakeClock
 from trimtab_operator.policy.snapshot import AgentView
 
@@ -40,6 +41,7 @@ class _Agent:
     heard: float
     report: Report | None = None
     writer: asyncio.StreamWriter | None = None
+    assigned: Assignment | None = None  # the last that went out on this connection
     allowance: float = MAX_REPORT_BURST  # as of `heard`; a new connection does not refill it
 
 
@@ -94,6 +96,12 @@ class Endpoint:
             for agent in self._agents[job].values():
                 _send(agent.writer, line)
 
+    def assign(self, job: str, assignments: Mapping[str, Assignment]) -> None:
+        for pod, assignment in assignments.items():
+            if (agent := self._agents[job].get(pod)) and agent.assigned != assignment:
+                agent.assigned = assignment
+                _send(agent.writer, protocol.encode(assignment))
+
     def forget(self, job: str) -> None:
         self._plans.pop(job, None)
         for agent in self._agents.pop(job, {}).values():
@@ -125,7 +133,7 @@ class Endpoint:
         agent = self._agents[identity.job].setdefault(identity.pod, _Agent(self._clock.now()))
         if agent.writer:  # one connection for each pod
             agent.writer.transport.abort()
-        agent.writer = writer
+        agent.writer, agent.assigned = writer, None
         if plan := self._plans.get(identity.job):
             _send(writer, plan)
         news = True

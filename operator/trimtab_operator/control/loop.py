@@ -81,6 +81,7 @@ class Controller:
         if outcome.status != job.status:
             await self._edge.record(job, outcome.status)
         self.endpoint.publish(job.metadata.uid, current_plan(job.spec, outcome.status))
+        self.endpoint.assign(job.metadata.uid, outcome.assignments)
         acts = (self._edge.act(job, action) for action in outcome.actions)
         for result in await asyncio.gather(*acts, return_exceptions=True):
             if isinstance(result, BaseException):

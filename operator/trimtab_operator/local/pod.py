@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 
-import trimtab
 from trimtab import protocol
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.control import launch
@@ -128,7 +127,7 @@ def _command_and_environment(spec: Spec) -> tuple[list[str], dict[str, str]]:
     # `python` means the one that runs Trimtab if that has torch, even if it is not activated.
     folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
     path = os.pathsep.join(reversed(folders) if importlib.util.find_spec("torch") else folders)
-    command = launch.agent_command(spec, os.path.dirname(trimtab.__file__))
+    command = launch.agent_command(spec, os.path.dirname(protocol.__path__[0]))
     variables = defaults | dict(os.environ) | {"PATH": path} | declared
     return [_expand(word, declared) for word in command], variables
 

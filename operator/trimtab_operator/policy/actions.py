@@ -1,7 +1,9 @@
 """What a decision asks of its edge. Each action is safe to repeat."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from trimtab.protocol.probe import Assignment
 from trimtab_operator.api.status import Status
 
 
@@ -32,3 +34,4 @@ class Outcome:
 
     status: Status
     actions: tuple[Action, ...] = ()
+    assignments: Mapping[str, Assignment] = field(default_factory=dict)  # a preflight's, by pod

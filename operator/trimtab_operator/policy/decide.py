@@ -10,6 +10,7 @@ from trimtab_operator.policy import (
     bench,
     lifecycle,
     moving,
+    preflight,
     progress,
     recovery,
     regrouping,
@@ -43,7 +44,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
         condition.observed_generation = draft.status.observed_generation
     if lifecycle.expired(draft):
         return Outcome(draft.status, (DeleteJob(),))
-    return Outcome(draft.status, tuple(roster.actions(draft)))
+    return Outcome(draft.status, tuple(roster.actions(draft)), preflight.assignments(draft))
 
 
 def _heed_sigterms(snapshot: Snapshot) -> Snapshot:

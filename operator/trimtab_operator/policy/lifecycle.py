@@ -25,7 +25,7 @@ def suspend(draft: Draft) -> bool:
         if draft.training:
             draft.new_plan(graceful=True)
         status.phase, status.pods, status.retries = Phase.SUSPENDED, [], 0
-        status.start_time = status.not_before = None
+        status.start_time = status.not_before = status.preflight = None
         status.benched_gpus = []
         status.level, status.interruptions = Level.SCRIPT, 0  # it may resume with another script
         draft.record("Suspend", _SUSPENDED)

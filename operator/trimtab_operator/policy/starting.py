@@ -3,7 +3,7 @@
 from trimtab.protocol import Level, State
 from trimtab_operator.api.base import moment, seconds
 from trimtab_operator.api.status import Phase
-from trimtab_operator.policy import retries
+from trimtab_operator.policy import preflight, retries
 from trimtab_operator.policy.draft import PREPARE_MOVE, Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
@@ -25,7 +25,7 @@ def try_to_start(draft: Draft) -> None:
     if size < _fewest_to_start(draft):
         explain_wait(draft)
         _release_if_half_scheduled(draft)
-    elif workers_gone and not retries.backing_off(draft):
+    elif workers_gone and not (retries.backing_off(draft) or preflight.holds_back(draft, ready)):
         _promote_spares(status.pods, size, ready)
         first, report = draft.snapshot.pods[status.pods[0]], draft.report(status.pods[0])
         assert first.address and report, "a ready pod has both"

@@ -43,6 +43,11 @@ def review(draft: Draft) -> Showing | None:
     return showing if running else None
 
 
+def accuse(draft: Draft, symptom: Symptom) -> None:
+    """For a symptom that needs no persistence."""
+    _note(draft, symptom, persistence=0)
+
+
 def retire(draft: Draft) -> None:
     """An accusation outlasts the job's stay, since only an idle node can be probed."""
     status, kept = draft.status, []

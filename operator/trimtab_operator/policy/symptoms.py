@@ -96,10 +96,8 @@ def unused_rdma(draft: Draft) -> Problem | None:
     if len(known) < len(draft.members) or not all(v.rdma_devices > 0 for v in known.values()):
         return None
     for pod, rate in sent.items():
-        if (
-            rate >= _BULK_BYTES_PER_SECOND
-            and (known[pod].rdma_bytes or 0) < rate * known[pod].seconds
-        ):
+        over_rdma, over_tcp = known[pod].rdma_bytes, rate * known[pod].seconds
+        if rate >= _BULK_BYTES_PER_SECOND and over_rdma is not None and over_rdma < over_tcp:
             message = (
                 "the pods have RDMA devices, but send to each other over TCP; "
                 "NCCL_DEBUG=INFO shows which transport NCCL chose, and why"

@@ -11,7 +11,13 @@ import os
 import sys
 
 PYTHON_TOO_OLD = 78  # `protocol.EXIT_PYTHON_TOO_OLD`, which such a Python could not import
-ROLES = {"agent": "supervisor", "launcher": "launcher", "worker": "worker", "gpus": "vitals.reader"}
+ROLES = {
+    "agent": "agent.supervisor",
+    "launcher": "agent.launcher",
+    "worker": "agent.worker",
+    "gpus": "agent.vitals.reader",
+    "probe": "probe.main",
+}
 
 
 def load_package() -> None:
@@ -30,7 +36,7 @@ def main() -> None:
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
         del sys.path[0]
     load_package()
-    role = importlib.import_module("trimtab.agent." + ROLES[sys.argv[1]])
+    role = importlib.import_module("trimtab." + ROLES[sys.argv[1]])
     sys.exit(role.main(sys.argv[2:]))
 
 

@@ -10,9 +10,11 @@ import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trimtab import protocol
 from trimtab.protocol import AgentConfig, Hello, Plan, ProtocolError, Report
+from trimtab.protocol.probe import Assignment
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +26,14 @@ _REPORT_SPACING_SECONDS = 0.03  # keeps a burst of changes under the operator's 
 
 class Link:
     def __init__(
-        self, config: AgentConfig, report: Callable[[], Report], on_plan: Callable[[Plan], None]
+        self,
+        config: AgentConfig,
+        report: Callable[[], Report],
+        on_plan: Callable[[Plan], None],
+        on_assignment: Callable[[Assignment], None],
     ) -> None:
-        self._config, self._report, self._on_plan = config, report, on_plan
+        self._config, self._report = config, report
+        self._on_plan, self._on_assignment = on_plan, on_assignment
         self._changed = asyncio.Event()
         self._sent: Report | None = None
         self._pause = 0.1
@@ -67,7 +74,8 @@ class Link:
             writer.write(protocol.encode(Hello(Path(config.token_file).read_text().strip())))
             reporting = asyncio.create_task(self._keep_reporting(writer))
             while line := await reader.readline():
-                self._on_plan(protocol.decode(line, Plan))
+                order: Any = protocol.decode(line, Plan, Assignment)
+                (self._on_plan if isinstance(order, Plan) else self._on_assignment)(order)
                 if self._trouble:
                     log.info("in contact with the operator")
                 self._pause, self._trouble = 0.1, ""

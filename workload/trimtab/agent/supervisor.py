@@ -21,8 +21,10 @@ from trimtab.agent.command import CommandError, Program
 from trimtab.agent.crew import Crew, LauncherError
 from trimtab.agent.link import Link
 from trimtab.agent.messages import SOCKET_VARIABLE, Start
+from trimtab.agent.preflight import Preflight
 from trimtab.agent.vitals.monitor import Monitor
 from trimtab.protocol import AgentConfig, Plan, Report, State
+from trimtab.protocol.probe import Assignment
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,8 @@ class Supervisor:
     def __init__(self, config: AgentConfig, pod: str, address: str, program: Program) -> None:
         self._config, self._pod, self._address = config, pod, address
         self._wake = asyncio.Event()
-        self._link = Link(config, self._report, self._receive)
+        self._link = Link(config, self._report, self._receive, self._probe)
+        self._preflight = Preflight(config.job, address, self._changed)
         self._crew = Crew(program, self._changed)
         self._monitor = Monitor(address, config.gpus, program.processes, self._changed)
         self._port = ports.reserve(address)
@@ -85,6 +88,10 @@ class Supervisor:
             self._applied = plan
         self._changed()
 
+    def _probe(self, assignment: Assignment) -> None:
+        if not self._crew.attempt:
+            self._preflight.begin(assignment, self._port.getsockname()[1])
+
     def _changes_no_process(self, plan: Plan) -> bool:
         attempt = self._crew.attempt
         return attempt.continues_in(plan) if attempt else plan.number == self._applied.number
@@ -102,6 +109,8 @@ class Supervisor:
         self._link.notify()
 
     async def _apply(self, plan: Plan) -> None:
+        if plan.pods:
+            await self._preflight.end()
         await self._stop(plan.graceful)
         self._checkpoint_before = None
         # Two pods watch the folder: enough to lose one, and no load on the storage.
@@ -162,7 +171,8 @@ class Supervisor:
         if report:
             return report
         state = State.IDLE if self._crew.ready else State.STARTING
-        return Report(plan, state, self._port.getsockname()[1], saved_in=self._saved_in)
+        port = self._port.getsockname()[1]
+        return Report(plan, state, port, saved_in=self._saved_in, probed=self._preflight.result)
 
 
 def main(arguments: Sequence[str]) -> int:

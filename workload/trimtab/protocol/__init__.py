@@ -1,8 +1,8 @@
 """What the operator and the agents say to each other: one JSON object a line.
 
 An agent opens the connection, sends a `Hello`, and then a `Report` each second and on each change.
-The operator answers with the job's `Plan`. Both state the whole truth rather than a difference, so
-a lost message or a new connection needs no catching up.
+The operator answers with the job's `Plan`, and during a preflight with the pod's `Assignment`. Each
+states the whole truth rather than a difference, so a new connection needs no catching up.
 
 Pods outlive operator upgrades. So a reader ignores fields that it does not know, new fields have
 defaults, and `VERSION` changes only when an old reader would misunderstand a message.
@@ -19,6 +19,7 @@ from trimtab.protocol.codec import ProtocolError as ProtocolError
 from trimtab.protocol.codec import cost as cost
 from trimtab.protocol.codec import decode as decode
 from trimtab.protocol.codec import encode as encode
+from trimtab.protocol.probe import Probed
 from trimtab.protocol.vitals import Vitals
 
 MAX_REPORT_BYTES = 64 * 1024
@@ -247,6 +248,7 @@ class Report:
     saves: Saves | None = None
     terminated: bool = False  # the pod has had a SIGTERM
     gpu_faults: int = 0  # how many `vitals` has shown; a new one is news, unlike the rest of them
+    probed: Probed | None = None  # until the workers start
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective

@@ -82,3 +82,11 @@ class Measurement:
     links: tuple[Link, ...] = field(default=(), metadata={"max": ROUNDS})
     gpus: tuple[Gpu, ...] = field(default=(), metadata={"max": MAX_GPUS})
     gpu_error: str | None = None  # why some were not tried, unless it is that there is no torch
+
+
+@dataclass(frozen=True)
+class Probed:
+    """The result of a job's own preflight, as its agent reports it."""
+
+    run: int
+    measured: Measurement
