@@ -7,7 +7,7 @@ the path, so retransmits stay a suspicion.
 from collections.abc import Iterator
 
 from trimtab_operator.policy.health.finding import Finding, Grade, duration, during, grade
-from trimtab_operator.policy.health.peers import Device, Group, is_used
+from trimtab_operator.policy.health.peers import Device, Group, Peers, is_used
 from trimtab_operator.policy.health.stats import Gpu, Machine, Nic, Window
 
 PCIE, INTERCONNECT = "pcie", "interconnect"
@@ -19,10 +19,12 @@ LOST_PACKETS = 2  # a second; a quiet port drops a few frames of protocols that 
 ERROR_RATE = 1  # a second
 SUSPECT_ERROR_RATE = 8 / 60
 TIMES_PEERS = 5
+TIMES_STRAYS = 2  # of the packets that the same port drops on other nodes
 DEGRADED_SHARE = 0.75  # of the peers' speed or width
 FLAP_WINDOWS = 3  # flaps are counted over this many persistence windows
 FAULTY_FLAPS = 3
 _ROUNDING = 0.99  # so that loss at just the threshold counts, however the samples fall
+_MOSTLY = 0.9  # likewise for the parts of a window, which are noisier than its mean
 
 
 def of_gpu(
@@ -46,18 +48,18 @@ def of_gpu(
 
 
 def of_nic(
-    machine: Machine, nic: Nic, busy: Group[Nic], alike: Group[Nic], persistence: float
+    machine: Machine, nic: Nic, peers: Peers, persistence: float
 ) -> Iterator[Finding | None]:
-    node = machine.name
+    node, busy, alike = machine.name, peers.of_link(machine, nic)[0], peers.of_port(machine, nic)
     if is_used(nic):
-        yield _loss(node, nic, busy, persistence)
+        yield _loss(node, nic, busy, alike, persistence)
         yield _errors(node, nic, "errors", ERRORS, "link errors", busy, persistence)
         yield retransmits(node, nic, nic.name, "RDMA packets", busy, persistence)
     yield _flaps(nic, busy, persistence)
     if nic.up and nic.up.latest < 1:
         yield _down(node, nic, nic.up, alike, persistence)
     elif nic.speed:
-        yield _degraded(machine, nic, nic.speed, alike, persistence)
+        yield _degraded(machine, nic, nic.speed, alike, peers, persistence)
 
 
 def retransmits(
@@ -99,21 +101,27 @@ def _errors(
     if not own or own.mean < SUSPECT_ERROR_RATE:
         return None
     most, peers = _against(node, device, signal, own, group, "{:.1f}")
-    lasted = own.mean >= _ROUNDING * ERROR_RATE and own.stayed_above(ERROR_RATE / 4)
+    lasted = own.was_mostly_above(_ROUNDING * ERROR_RATE) and own.stayed_above(ERROR_RATE / 4)
     evidence = (
         f"{device.name} had {own.mean:.1f} {what} a second, {peers}, {during(lasted, persistence)}."
     )
     return Finding(device.name, kind, min(most, grade(lasted)), evidence, own.mean)
 
 
-def _loss(node: str, nic: Nic, group: Group[Nic], persistence: float) -> Finding | None:
+def _loss(
+    node: str, nic: Nic, group: Group[Nic], alike: Group[Nic], persistence: float
+) -> Finding | None:
     own = nic.loss
-    if not (own and nic.packets) or own.mean < _ROUNDING * LOSS_SHARE:
+    if not own or own.mean < _ROUNDING * LOSS_SHARE:
         return None
-    if own.mean * nic.packets.mean < LOST_PACKETS:
+    if not (lost := nic.lost) or lost.mean < LOST_PACKETS:
         return None
+    # Stray broadcasts reach every port alike, so they are a larger share of a quiet one's packets.
+    strays = None if nic.rdma else alike.norm("lost", node, nic)
+    if strays and lost.mean < TIMES_STRAYS * strays.median:
+        return Finding(nic.name, LOSS, Grade.EXCUSED, size=own.mean)
     most, peers = _against(node, nic, "loss", own, group, "{:.2%}")
-    lasted = own.stayed_above(LOSS_SHARE / 2)
+    lasted = own.was_mostly_above(_MOSTLY * LOSS_SHARE) and own.stayed_above(LOSS_SHARE / 2)
     evidence = (
         f"{nic.name}'s packet loss was {own.mean:.2%}, {peers}, {during(lasted, persistence)}."
     )
@@ -149,7 +157,7 @@ def _down(node: str, nic: Nic, up: Window, alike: Group[Nic], persistence: float
     if nic.was_used is False or (norm and norm.median < 1):
         return None
     if nic.was_used is None:
-        return Finding(nic.name, DOWN, Grade.UNCHECKED, size=0)
+        return Finding(nic.name, DOWN, Grade.UNCHECKED)
     lasted = up.stayed_below(0)
     peers = f"while {alike.label} is up" if norm else "with no peers to compare"
     evidence = (
@@ -159,7 +167,7 @@ def _down(node: str, nic: Nic, up: Window, alike: Group[Nic], persistence: float
 
 
 def _degraded(
-    machine: Machine, nic: Nic, speed: Window, alike: Group[Nic], persistence: float
+    machine: Machine, nic: Nic, speed: Window, alike: Group[Nic], peers: Peers, persistence: float
 ) -> Finding | None:
     norm = alike.norm("speed", machine.name, nic)
     if not norm or speed.latest > (bound := DEGRADED_SHARE * norm.median):
@@ -167,9 +175,8 @@ def _degraded(
     if not is_used(nic):
         return Finding(nic.name, DEGRADED, Grade.EXCUSED)
     # Otherwise the node may simply have older cards.
-    could_do_better = (nic.best_speed or 0) > bound or any(
-        each.rdma and nic.rdma and each.speed and each.speed.mean == norm.median
-        for each in machine.nics
+    could_do_better = (nic.best_speed or 0) > bound or (
+        nic.rdma and _lacks_a_fast_port(machine, norm.median, peers.of_model(machine))
     )
     lasted = speed.stayed_below(bound)
     evidence = (
@@ -177,3 +184,10 @@ def _degraded(
         f"{norm.median * 8e-9:g} for {alike.label}, {during(lasted, persistence)}."
     )
     return Finding(nic.name, DEGRADED, grade(lasted and could_do_better), evidence)
+
+
+def _lacks_a_fast_port(machine: Machine, fast: float, alike: Group[Machine]) -> bool:
+    """Its total tells a slow link from a node that only numbers its cards in another order."""
+    own, norm = machine.rdma_speed, alike.norm("rdma_speed", machine.name, machine)
+    has_one = any(nic.rdma and nic.speed and nic.speed.mean == fast for nic in machine.nics)
+    return has_one and own is not None and norm is not None and own.mean < norm.median

@@ -12,6 +12,8 @@ from trimtab_operator.policy.health.stats import Gpu, Machine, Nic, Window
 BUSY = 0.3  # of the time; below it a GPU is idle, and its clocks mean nothing
 USED_PACKETS = 100  # a second; below it a port is unused
 MIN_PEERS = 2
+WITNESSES = 8
+FULL_CLOCK = 0.97  # of the median
 _LARGE = 64  # so many that one node cannot move their median
 _MAD_TO_SIGMA = 1.4826
 
@@ -31,6 +33,7 @@ class Group(Generic[Device]):
     least: int = MIN_PEERS  # with fewer peers there is no norm
     members: list[tuple[str, Device]] = field(default_factory=list)  # each with its node
     _norms: dict[Hashable, Norm | None] = field(default_factory=dict)
+    _fast: dict[Norm, list[tuple[str, Device]]] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> frozenset[str]:
@@ -42,7 +45,7 @@ class Group(Generic[Device]):
         if len(self.members) > _LARGE and len(self.nodes) > MIN_PEERS:
             key: Hashable = signal
             peers: Iterable[Device] = (each for _, each in self.members)
-        elif self.nodes - {node}:
+        elif len(self.nodes) > (node in self.nodes):
             key = (signal, node)
             peers = (each for other, each in self.members if other != node)
         else:
@@ -57,6 +60,27 @@ class Group(Generic[Device]):
             )
         return self._norms[key]
 
+    def witnesses(self: "Group[Gpu]", clocks: Norm) -> list[tuple[str, Gpu]]:
+        """A few GPUs at full speed, from all over the group, to read heat and power from."""
+        fast = self._at_full_speed(clocks)
+        return fast[:: max(1, len(fast) // WITNESSES)][:WITNESSES]
+
+    def usual(self: "Group[Gpu]", signal: str, clocks: Norm) -> float | None:
+        """What is normal for the work, from those GPUs at full speed for which it was read."""
+        if (key := (signal, clocks)) not in self._norms:
+            windows = (getattr(each, signal) for _, each in self._at_full_speed(clocks))
+            values = [window.mean for window in windows if window]
+            self._norms[key] = _norm(values) if values else None
+        return norm.median if (norm := self._norms[key]) else None
+
+    def _at_full_speed(self: "Group[Gpu]", clocks: Norm) -> list[tuple[str, Gpu]]:
+        if clocks not in self._fast:
+            least = FULL_CLOCK * clocks.median
+            self._fast[clocks] = [
+                (n, g) for n, g in self.members if g.clock and g.clock.mean >= least
+            ]
+        return self._fast[clocks]
+
 
 def _norm(values: Sequence[float]) -> Norm:
     middle = median(values)
@@ -65,6 +89,10 @@ def _norm(values: Sequence[float]) -> Norm:
 
 def activity(gpu: Gpu) -> Window | None:
     return gpu.activity or gpu.sm_activity
+
+
+def model(machine: Machine) -> str | None:
+    return machine.gpus[0].model if machine.gpus else None
 
 
 def is_busy(gpu: Gpu) -> bool:
@@ -78,6 +106,7 @@ def is_used(nic: Nic) -> bool:
 
 class Peers:
     def __init__(self, machines: Sequence[Machine], jobs: Iterable[frozenset[str]]) -> None:
+        machines = sorted(machines, key=lambda machine: machine.name)
         memberships = defaultdict(list)
         for job in set(jobs):
             for node in job:
@@ -90,6 +119,8 @@ class Peers:
         self._work = {machine.name: self._work_of(machine) for machine in machines}
         self._size = Counter(self._work.values())
         self._size.update({job: len(job) - self._size[job] for job in set(self._job.values())})
+        self._with_gpus = {m.name for m in machines if any(map(activity, m.gpus))}
+        self._with_ports = {m.name for m in machines if m.nics}
         for machine in machines:
             for gpu in filter(is_busy, machine.gpus):
                 for group in self.of_gpu(machine, gpu):
@@ -98,7 +129,7 @@ class Peers:
                 self.of_port(machine, nic).members.append((machine.name, nic))
                 for links in self.of_link(machine, nic) if is_used(nic) else ():
                     links.members.append((machine.name, nic))
-            for hosts in self.of_host(machine):
+            for hosts in (*self.of_host(machine), self.of_model(machine)):
                 hosts.members.append((machine.name, machine))
 
     def of_gpu(self, machine: Machine, gpu: Gpu) -> tuple[Group[Gpu], Group[Gpu]]:
@@ -113,9 +144,15 @@ class Peers:
             _group(self._gpus, gpu.model, "the fleet's busy GPUs of its model"),
         )
 
-    def spans_nodes(self, machine: Machine, near: Group[Gpu]) -> bool:
-        """Whether that work also runs elsewhere, whether or not those nodes report."""
-        return len(self._job.get(machine.name) or near.nodes) > 1
+    def to_compare(self, machine: Machine, near: Group[Gpu], fleet: Group[Gpu]) -> list[Group[Gpu]]:
+        """Work that runs on one node cannot tell a bad node from a hard job. The fleet can."""
+        spans_nodes = len(self._job.get(machine.name) or near.nodes) > 1
+        return [near] if spans_nodes else [near, fleet]
+
+    def unseen(self, machine: Machine, ports: bool) -> int:
+        """How many nodes of its job say nothing of their GPUs, or of their ports."""
+        job = self._job.get(machine.name, frozenset())
+        return len(job - (self._with_ports if ports else self._with_gpus) - {machine.name})
 
     def of_link(self, machine: Machine, nic: Nic) -> tuple[Group[Nic], ...]:
         """The ports of its kind that are in use. The first group is the one to compare with."""
@@ -126,8 +163,11 @@ class Peers:
 
     def of_port(self, machine: Machine, nic: Nic) -> Group[Nic]:
         """The ports of the same name on nodes with the same GPUs, which should be built alike."""
-        model = machine.gpus[0].model if machine.gpus else ""
-        return _group(self._nics, ("port", model, nic.name), "the same port on other nodes")
+        key = ("port", model(machine), nic.name)
+        return _group(self._nics, key, "the same port on other nodes")
+
+    def of_model(self, machine: Machine) -> Group[Machine]:
+        return _group(self._hosts, ("model", model(machine)), "other nodes with its GPUs")
 
     def _by_work(
         self, groups: dict[Hashable, Group[Device]], machine: Machine, kind: Hashable, noun: str

@@ -9,13 +9,15 @@ from statistics import median_high
 
 from trimtab_operator.policy.health import hard, links, speed
 from trimtab_operator.policy.health.finding import Finding, Grade, source
-from trimtab_operator.policy.health.peers import Peers, activity, is_busy
+from trimtab_operator.policy.health.peers import Peers, activity, is_busy, model
 from trimtab_operator.policy.health.stats import Gpu, Machine, Nic
 from trimtab_operator.policy.signals import PERSISTENCE_SECONDS, Fault, Reading
 
 HOST = "TCP"  # the device that the host's own retransmits are put down to
 ALIKE = 5  # findings whose sizes are within this factor may have one cause
 _LOSSY = (links.LOSS, links.ERRORS, links.FLAPS)
+_SILENCING = (links.DOWN, links.FLAPS)  # these stall a job, and then none of its ports is in use
+_TOO_FEW = "Too few of its job's nodes report to tell whether they share it."
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class _Case:
     node: str
     finding: Finding
     circles: tuple[frozenset[str], ...] = ()  # the nodes of its job, and of its fleet
+    unseen: int = 0  # the nodes of its job that might show the same, if they reported
 
 
 def detect(
@@ -36,10 +39,10 @@ def detect(
         found[case.node].append(case.finding)
     counts = defaultdict(list)
     for machine in machines:
-        counts[_model(machine)].append(len(machine.gpus))
-    usual = {model: median_high(own) for model, own in counts.items()}
+        counts[model(machine)].append(len(machine.gpus))
+    usual = {kind: median_high(own) for kind, own in counts.items()}
     return {
-        machine.name: _reading(machine, found[machine.name], usual[_model(machine)])
+        machine.name: _reading(machine, found[machine.name], usual[model(machine)])
         for machine in machines
         if machine.gpus or any(each.grade >= Grade.SUSPICION for each in found[machine.name])
     }
@@ -62,9 +65,9 @@ def suspects(
         ranked.append((turns[case.finding.kind], case.node, case.finding.device))
     chosen = {(node, device) for _, node, device in sorted(ranked)[:most]}
     for machine, gpu in [(m, g) for m in machines for g in m.gpus if (m.name, g.name) in chosen]:
-        for group in peers.of_gpu(machine, gpu):
+        for group in peers.to_compare(machine, *peers.of_gpu(machine, gpu)):
             if clocks := group.norm("clock", machine.name, gpu):
-                chosen |= {(node, each.name) for node, each in speed.witnesses(group, clocks)}
+                chosen |= {(node, each.name) for node, each in group.witnesses(clocks)}
     return chosen
 
 
@@ -90,8 +93,7 @@ def _of_gpu(machine: Machine, gpu: Gpu, peers: Peers, persistence: float) -> Ite
         return
     node, (near, fleet) = machine.name, peers.of_gpu(machine, gpu)
     found = [speed.underuse(node, gpu, near, persistence)]
-    # Work that runs on this node alone cannot tell a bad node from a hard job. The fleet can.
-    for group in (near,) if peers.spans_nodes(machine, near) else (near, fleet):
+    for group in peers.to_compare(machine, near, fleet):
         other_work = near.same_work and group is fleet
         found.append(speed.slowness(node, gpu, group, other_work, persistence))
         found += links.of_gpu(machine, gpu, group, persistence)
@@ -99,16 +101,17 @@ def _of_gpu(machine: Machine, gpu: Gpu, peers: Peers, persistence: float) -> Ite
     for _, finding in sorted(worst.items()):
         if not known:  # it may be idle
             finding = replace(finding, grade=min(finding.grade, Grade.SUSPICION))
-        yield _Case(node, finding, (near.nodes, fleet.nodes))
+        yield _Case(node, finding, (near.nodes, fleet.nodes), peers.unseen(machine, ports=False))
 
 
 def _of_network(machine: Machine, peers: Peers, persistence: float) -> Iterator[_Case]:
-    node = machine.name
+    node, hosts = machine.name, peers.of_host(machine)
     for nic in machine.nics:
-        groups, alike = peers.of_link(machine, nic), peers.of_port(machine, nic)
-        for finding in filter(None, links.of_nic(machine, nic, groups[0], alike, persistence)):
-            yield _Case(node, finding, tuple(group.nodes for group in groups))
-    hosts = peers.of_host(machine)
+        for finding in filter(None, links.of_nic(machine, nic, peers, persistence)):
+            circles = tuple(group.nodes for group in peers.of_link(machine, nic))
+            if finding.kind in _SILENCING:
+                circles = (*(group.nodes for group in hosts), *circles)
+            yield _Case(node, finding, circles, peers.unseen(machine, ports=True))
     if found := links.retransmits(node, machine, HOST, "segments", hosts[0], persistence):
         yield _Case(node, found, tuple(group.nodes for group in hosts))
 
@@ -125,17 +128,23 @@ def _excuse(cases: list[_Case]) -> list[_Case]:
     def shown(kind: str, circle: frozenset[str]) -> list[float]:
         return sorted(size for node, size in sizes[kind].items() if node in circle)
 
-    def is_common(finding: Finding, circle: frozenset[str]) -> bool:
+    def is_common(finding: Finding, circle: frozenset[str], unseen: int = 0) -> bool:
         others = shown(finding.kind, circle)
-        return len(others) - bisect_left(others, finding.size / ALIKE) > max(1, len(circle) / 2)
+        alike = len(others) - bisect_left(others, finding.size / ALIKE)
+        return alike + unseen > max(1, (len(circle) + unseen) / 2)
 
     def excuse(case: _Case) -> _Case:
         finding = case.finding
         # Everyone who sends to a lossy port retransmits.
         victim = finding.kind == links.RETRANSMITS and not lossy.isdisjoint(case.circles[0])
-        if not victim and not any(is_common(finding, circle) for circle in case.circles):
+        if victim or any(is_common(finding, circle) for circle in case.circles):
+            most = Grade.EXCUSED if finding.soft else Grade.SUSPICION
+        elif case.unseen and is_common(finding, case.circles[0], case.unseen):
+            most = Grade.SUSPICION
+            if finding.grade is Grade.FAULT:
+                finding = replace(finding, evidence=f"{finding.evidence} {_TOO_FEW}")
+        else:
             return case
-        most = Grade.EXCUSED if finding.soft else Grade.SUSPICION
         return replace(case, finding=replace(finding, grade=min(finding.grade, most)))
 
     return [excuse(case) for case in cases]
@@ -188,7 +197,3 @@ def _nic_sources(nic: Nic) -> Iterator[str]:
         links.DEGRADED: nic.speed,
     }
     return (source(nic.name, kind) for kind, reports in signals.items() if reports)
-
-
-def _model(machine: Machine) -> str | None:
-    return machine.gpus[0].model if machine.gpus else None

@@ -4,10 +4,6 @@ Only a clock or a throttle flag can make a fault here. How busy a GPU is depends
 a tenant chooses.
 """
 
-from collections.abc import Iterator
-from itertools import islice
-from statistics import median
-
 from trimtab_operator.policy.health.finding import Finding, Grade, during, grade
 from trimtab_operator.policy.health.peers import Group, Norm, activity
 from trimtab_operator.policy.health.stats import Gpu, Window
@@ -27,7 +23,6 @@ AT_LIMIT = 0.9
 HOTTER_CELSIUS = 10
 MORE_POWER = 1.05
 UNDERUSED_SHARE = 0.5  # of the peers' SM activity
-WITNESSES = 4
 
 
 def slowness(
@@ -43,7 +38,7 @@ def slowness(
     if not gpu.clock.parts:
         return Finding(gpu.name, SLOW, Grade.UNCHECKED, size=size)
     same_work = group.same_work or len(group.nodes) == 1
-    most, cause = _cause(gpu, list(witnesses(group, clocks)), same_work)
+    most, cause = _cause(gpu, group, clocks, same_work)
     if other_work and most is Grade.FAULT and not _is_hot(gpu):
         most = Grade.SUSPICION
     lasted = gpu.clock.stayed_below(STILL_SLOW_CLOCK * clocks.median) and _was_watched(gpu)
@@ -70,12 +65,6 @@ def underuse(node: str, gpu: Gpu, group: Group[Gpu], persistence: float) -> Find
     return Finding(gpu.name, UNDERUSED, weight, evidence, 1 - own.mean / norm.median)
 
 
-def witnesses(group: Group[Gpu], clocks: Norm) -> Iterator[tuple[str, Gpu]]:
-    """A few peers at full speed, whose heat and power show what is normal for the work."""
-    fast = (each for each in group.members if _mean(each[1].clock) >= clocks.median)
-    return islice(fast, WITNESSES)
-
-
 def _throttling(
     node: str, gpu: Gpu, own: Window, clocks: Norm | None, group: Group[Gpu], persistence: float
 ) -> Finding:
@@ -83,35 +72,46 @@ def _throttling(
     slow = clocks is not None and _is_slow(gpu, clocks)
     if norm and not slow and own.mean < THROTTLED_TIMES_PEERS * norm.median:
         return Finding(gpu.name, SLOW, Grade.EXCUSED, size=own.mean)
-    lasted, cost = own.stayed_above(THROTTLED_SHARE / 2), ""
+    lasted, cost, excuse = False, "", ""
     if gpu.clock and clocks:
-        lasted &= gpu.clock.mean <= THROTTLED_CLOCK * clocks.median
-        # A flag is sampled, and flickers. The clock shows whether the throttling ever let up.
-        if slow and (own.mean >= 0.5 or _mean(gpu.capped) < CAPPED_SHARE):
+        costly = gpu.clock.mean <= THROTTLED_CLOCK * clocks.median
+        lasted = costly and own.stayed_above(THROTTLED_SHARE / 2)
+        # A flag is sampled, and flickers. The clock shows whether the throttling ever let up,
+        # unless a power limit may have held it down meanwhile.
+        uncapped = gpu.capped is not None and gpu.capped.mean < CAPPED_SHARE
+        if slow and (uncapped or _spans_window(own)):
             lasted |= gpu.clock.stayed_below(STILL_SLOW_CLOCK * clocks.median)
         cost = f" Its clock was {gpu.clock.mean:.0f} MHz against {clocks.median:.0f}."
-    elif gpu.clock:
-        lasted = False
+        excuse = _excuse_for_heat(gpu, group, clocks, slow)
     if gpu.temperature:
         cost += f" It ran at {gpu.temperature.mean:.0f} °C."
-    proven = lasted and norm is not None and _was_watched(gpu)
+    proven = lasted and norm is not None and not excuse and _was_watched(gpu)
     peers = f"against {norm.median:.0%} for {group.label}" if norm else "with no peers to compare"
     evidence = (
         f"{gpu.name} was under thermal or hardware throttling {own.mean:.0%} of the time, "
-        f"{peers}, {during(proven, persistence)}.{cost}"
+        f"{peers}, {during(proven, persistence)}.{cost}{excuse}"
     )
     return Finding(gpu.name, SLOW, grade(proven), evidence, own.mean)
 
 
-def _cause(gpu: Gpu, peers: list[tuple[str, Gpu]], same_work: bool) -> tuple[Grade, str]:
+def _spans_window(throttled: Window) -> bool:
+    parts = throttled.parts
+    return throttled.was_mostly_above(0.5) and min(parts[0], parts[-1]) >= THROTTLED_SHARE
+
+
+def _excuse_for_heat(gpu: Gpu, group: Group[Gpu], clocks: Norm, slow: bool) -> str:
+    """Why a sound GPU might throttle while its peers do not."""
+    heat, power = group.usual("temperature", clocks), group.usual("power", clocks)
+    if not slow and _is_hot(gpu) and heat and _mean(gpu.temperature) < heat + HOTTER_CELSIUS:
+        return f" Its peers ran at {heat:.0f} °C, so a warm room could explain it."
+    if _mean(gpu.capped) >= CAPPED_SHARE and power and _mean(gpu.power) > MORE_POWER * power:
+        return " It drew more power than its peers, so heavier work could explain it."
+    return ""
+
+
+def _cause(gpu: Gpu, group: Group[Gpu], clocks: Norm, same_work: bool) -> tuple[Grade, str]:
     """The most that a low clock can amount to, and why."""
-
-    def usual(signal: str) -> float | None:
-        windows = (getattr(each, signal) for _, each in peers)
-        values = [window.mean for window in windows if window]
-        return median(values) if values else None
-
-    heat, power, limit = usual("temperature"), usual("power"), usual("power_limit")
+    heat, power, limit = (group.usual(s, clocks) for s in ("temperature", "power", "power_limit"))
     hungrier = power is not None and _mean(gpu.power) > MORE_POWER * power
     if _mean(gpu.capped) >= CAPPED_SHARE:
         return Grade.EXCUSED, ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import median
 
 PARTS = 8
 HOT_CELSIUS = 83
@@ -30,6 +31,10 @@ class Window:
 
     def stayed_below(self, bound: float) -> bool:
         return self.covered and max(self.parts) <= bound
+
+    def was_mostly_above(self, bound: float) -> bool:
+        """Unlike the mean, this is not moved by one burst."""
+        return self.covered and median(self.parts) >= bound
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +77,11 @@ class Nic:
     best_speed: float | None = None
     was_used: bool | None = None
 
+    @property
+    def lost(self) -> Window | None:
+        """Packets a second."""
+        return Window(self.loss.mean * self.packets.mean) if self.loss and self.packets else None
+
 
 @dataclass(frozen=True, slots=True)
 class Xids:
@@ -94,3 +104,10 @@ class Machine:
     vanished: Mapping[str, float] = field(default_factory=dict)
     """GPUs seen in the long look-back but not now, and the seconds for which each has not been."""
     watched_seconds: float = 0  # how long it has shown these GPUs and no others, with no gap
+
+    @property
+    def rdma_speed(self) -> Window | None:
+        """Of all its RDMA ports that are up, together."""
+        up = [nic for nic in self.nics if nic.rdma and not (nic.up and nic.up.latest < 1)]
+        speeds = [nic.speed.latest for nic in up if nic.speed]
+        return Window(sum(speeds)) if speeds and len(speeds) == len(up) else None
