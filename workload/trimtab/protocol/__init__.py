@@ -20,6 +20,7 @@ from trimtab.protocol.codec import cost as cost
 from trimtab.protocol.codec import decode as decode
 from trimtab.protocol.codec import encode as encode
 from trimtab.protocol.probe import Probed
+from trimtab.protocol.tuning import Profile, Settings
 from trimtab.protocol.vitals import Vitals
 
 MAX_REPORT_BYTES = 64 * 1024
@@ -82,6 +83,7 @@ class Knobs:
     failures: int = 0  # since then
     start_timeout: float | None = None  # for a new worker of a running job to reach `join`
     balance: bool = True  # batch shares may follow measured speed
+    settings: Settings = Settings()
 
 
 @dataclass(frozen=True)
@@ -248,6 +250,8 @@ class Report:
     saves: Saves | None = None
     terminated: bool = False  # the pod has had a SIGTERM
     gpu_faults: int = 0  # how many `vitals` has shown; a new one is news, unlike the rest of them
+    # Changes when `profile` has news for a trial, which should not wait for a heartbeat.
+    profile_mark: int = 0
     probed: Probed | None = None  # until the workers start
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
@@ -259,6 +263,7 @@ class Report:
     # How long a worker has waited in `join` for the first group.
     joined_seconds: float = dataclasses.field(default=0.0, compare=False)
     vitals: Vitals | None = dataclasses.field(default=None, compare=False)
+    profile: Profile | None = dataclasses.field(default=None, compare=False)
     # By local rank. A worker that has none has an empty one.
     timings: tuple[Timing, ...] = dataclasses.field(
         default=(), compare=False, metadata={"max": MAX_TIMINGS}

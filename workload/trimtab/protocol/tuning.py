@@ -1,0 +1,72 @@
+"""The settings that the operator tunes, and what workers measure under them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+MAX_SPANS = 32
+MAX_SPLITS = 32  # of a pod's first workers
+SHORTEST_SPAN_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """In a Plan, None leaves a knob as the script set it. In a Profile, it cannot be turned."""
+
+    revision: int = 0
+    loader_workers: int | None = None  # for each rank
+    prefetch: int | None = None  # micro-batches, for each loader worker
+    micro_batch_size: int | None = None  # the most samples in one pass
+    activation_checkpointing: bool | None = None
+    bucket_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """Where one rank's time goes: the seconds of a recent mean step."""
+
+    data: float = 0.0  # waiting for the loader, or fetching in its own process
+    copy: float = 0.0  # to the device, as far as it is exposed
+    compute: float = 0.0
+    communication: float = 0.0  # exposed, which includes waiting for slower peers
+    optimizer: float = 0.0
+    checkpoint: float = 0.0
+    other: float = 0.0  # the script's own code between steps
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What a rank's data costs, and how far its loader may grow."""
+
+    fetch_seconds: float = 0.0  # for a step's samples, in whichever processes read them
+    cpu_seconds: float = 0.0  # the part of that spent on a CPU
+    cpus: float = 1.0  # its share of those that the pod may use
+    most_workers: int = 0  # that its share of the pod's memory holds
+    most_samples: int = 0  # that may wait in its share of /dev/shm and memory
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A worker's steps since its settings or its group last changed, without the first few.
+
+    An agent merges its workers' into one, once all have the same revision.
+    """
+
+    settings: Settings  # in effect
+    # A span is whole steps: at least SHORTEST_SPAN_SECONDS, and a batch from every loader worker.
+    spans: int = 0  # how many there have been
+    # The mean step in each of the latest, oldest first, without saves and evaluations.
+    step_seconds: tuple[float, ...] = field(default=(), metadata={"max": MAX_SPANS})
+    splits: tuple[Split, ...] = field(default=(), metadata={"max": MAX_SPLITS})  # by local rank
+    loading: Loading = Loading()  # merged: the highest costs and the lowest limits
+    global_batch_size: int = 0
+    share: int = 0  # the most samples that a replica takes in a step
+    largest_micro_batch: int = 0  # that is expected to fit in memory
+    too_large: int | None = None  # the least micro-batch that ran out of memory under `settings`
+    restarts_to_resize: bool = False  # a micro-batch size applies at a start, and divides `share`
+    # In a step; merged, the sum. The workers of a replica each count their part.
+    tokens: float | None = None
+    flops: float | None = None  # the model's, without recomputation
+    device: str = ""  # the GPU's name
+    full_precision: bool = False  # its matrix products are in 32 or 64 bits
+    noise_scale: float | None = None  # of the gradient, in samples; None until it is steady
