@@ -6,7 +6,10 @@ import sys
 import typer
 
 from trimtab_operator.api.manifest import ManifestError
+from trimtab_operator.cli import nodes
+from trimtab_operator.cli.audit import audit
 from trimtab_operator.cli.demo import demo
+from trimtab_operator.cli.diagnose import diagnose
 from trimtab_operator.cli.output import CommandError
 from trimtab_operator.cli.run import run
 from trimtab_operator.cli.validate import validate
@@ -18,8 +21,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo, run, validate):
+for command in (demo, run, validate, diagnose, audit):
     app.command()(command)
+app.add_typer(nodes.app, name="nodes")
 
 
 def run_app() -> None:

@@ -67,6 +67,15 @@ def gather(
         for key in sorted(devices):  # so that evidence does not change from pass to pass
             by_node[key[0]][subject][key] = devices[key]
 
+    counts = {node: _count(own[Subject.GPU]) for node, own in by_node.items()}
+    builds = set(counts.values())
+
+    def capacity(node: str) -> int:
+        """Slicing inflates it, so one above the count needs a node that really has so many."""
+        claimed, (model, present) = capacities.get(node, 0), counts[node]
+        unproven = 0 < present < claimed != pasts[node].slots and (model, claimed) not in builds
+        return 0 if unproven else claimed
+
     def machine(node: str) -> Machine:
         own = by_node[node]
         hosts = [host.signals for host in own[Subject.HOST].values()]
@@ -78,7 +87,7 @@ def gather(
                 for (_, name), each in own[Subject.PORT].items()
             ),
             retransmits=largest(_share(s, "tcpRetransmits", "tcpSegments") for s in hosts),
-            capacity=capacities.get(node, 0),
+            capacity=capacity(node),
             **vars(pasts[node]),
         )
 
@@ -87,6 +96,10 @@ def gather(
     chosen = {s: {key: own[key] for key in odd & own.keys()} for s, own in seen.devices.items()}
     closeup.look(prometheus, queries, directory, chosen, at, persistence)
     return list((machines | {node: machine(node) for node in {node for node, _ in odd}}).values())
+
+
+def _count(gpus: Devices) -> tuple[str, int]:
+    return min((origin.model_of(gpu.labels) for gpu in gpus.values()), default=""), len(gpus)
 
 
 def _gpu(name: str, device: Device, usual: Mapping[str, Window]) -> Gpu:

@@ -42,8 +42,7 @@ def look(
         present[node][name] = gpu.labels
     nodes = _worth_counting(present, capacities)
     series = [labels for node in nodes for labels in present[node].values()]
-    reach = windows.reach(persistence)
-    recent = queries.samples(_SIGNS, reach, among(series, WHERE))
+    recent = queries.samples(_SIGNS, windows.reach(persistence), among(series, WHERE))
     asked = {m.signal: m.history(queries, overview.troubled[m]) for m in xid.METRICS}
     asked |= {"day": _seen_in_a_day(queries, series)} | {each: each for each in recent}
     answers = prometheus.query_all(asked, at)
@@ -58,7 +57,7 @@ def look(
     day = _by_node(answers["day"], directory)
     lately = _by_node((s for each in recent for s in answers[each]), directory)
     for node in nodes:
-        _count(pasts[node], present[node], day[node], lately[node], at, reach)
+        _count(pasts[node], present[node], day[node], lately[node], at, persistence)
     return pasts
 
 
@@ -101,7 +100,7 @@ def _count(
     day: Iterable[Series],
     lately: Iterable[Series],
     at: float,
-    reach: float,
+    persistence: float,
 ) -> None:
     # AMD's exporter numbers partitions as GPUs, so those of another layout were not lost.
     layouts = {labels.get(PARTITIONING) for labels in present.values()}
@@ -113,9 +112,10 @@ def _count(
         times[origin.gpu_name(series.labels)].update(time for time, _ in series.values)
     siblings = [[(time, 0.0) for time in sorted(times[name])] for name in present if times[name]]
     newest = max((own[-1][0] for own in siblings), default=at)
+    long_ago = at - windows.reach(persistence)
     for name in {origin.gpu_name(each) for each in seen} - present.keys():
-        past.vanished[name] = max(0, newest - max(times[name], default=at - reach))
-    since = min((windows.unbroken_since(own, at) for own in siblings), default=at)
+        past.vanished[name] = max(0, newest - max(times[name], default=long_ago))
+    since = min((windows.unbroken_since(own, at, persistence) for own in siblings), default=at)
     past.watched_seconds = max(0, min([newest - since, *past.vanished.values()]))
 
 

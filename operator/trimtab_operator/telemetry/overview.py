@@ -104,7 +104,7 @@ def look(
     pods = [("__name__", POD_NODES), ("pod", one_of(directory.unnamed_pods()) or "-")]
     asked = {"pods": f"count by (namespace,pod,node) ({selector(pods)})"}
     for kind, own in places.items():
-        known = {_target(series.labels) for series in answers[kind]}
+        known = {_target(series.labels) for series in answers[kind] if _is_fresh(series, at)}
         rest = among([labels for key, labels in own.items() if key[:6] not in known], WHERE)
         asked[kind] = queries.last_scraped(_OTHER_SIGNS[kind], rest, _KEEP)
     more = prometheus.query_all(asked, at)
@@ -131,6 +131,10 @@ def down_targets(queries: Queries) -> str:
 
 def _exporter_kind(subject: Subject) -> Subject:
     return Subject.GPU if subject is Subject.GPU else Subject.HOST
+
+
+def _is_fresh(beat: Series, at: float) -> bool:
+    return at - beat.value[1] <= FRESH_SECONDS
 
 
 def _target(labels: Labels) -> tuple[str, ...]:
@@ -161,7 +165,7 @@ def _newest(
     newest: defaultdict[Exporter, float] = defaultdict(float)
     for series in beats:
         exporter, time = directory.exporter(series.labels), series.value[1]
-        if exporter and exporter[1:] not in failing and at - time <= FRESH_SECONDS:
+        if exporter and exporter[1:] not in failing and _is_fresh(series, at):
             newest[exporter] = max(newest[exporter], time)
     return dict(newest)
 

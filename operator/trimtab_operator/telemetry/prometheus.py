@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 import requests
 from prometheus_api_client import PrometheusConnect
@@ -42,6 +42,15 @@ class PrometheusSettings(Model):
     cert_file: str | None = None
     key_file: str | None = None
     insecure_skip_verify: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        with suppress(ValueError):  # whose text may quote a password
+            parts = urlsplit(url)
+            if not url or (parts.hostname and parts.port != 0):
+                return url
+        raise ValueError("its host or port is malformed")
 
     @field_validator("signals")
     @classmethod

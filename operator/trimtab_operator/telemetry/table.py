@@ -65,8 +65,9 @@ def _amd(*names: str, scale: float = 1, per: str = "", **labels: str) -> list[So
     ]
 
 
-def _ethernet(*names: str) -> list[Source]:
-    return [Source(metric=f"node_network_{n}", labels={"device": PHYSICAL_PORTS}) for n in names]
+def _ethernet(*names: str, scale: float = 1) -> list[Source]:
+    labels = {"device": PHYSICAL_PORTS}
+    return [Source(metric=f"node_network_{name}", scale=scale, labels=labels) for name in names]
 
 
 def _rdma(*names: str, scale: float = 1) -> list[Source]:
@@ -255,10 +256,13 @@ TABLE: Mapping[str, Signal] = {
         _PORT,
         "packets/s",
         _ethernet("receive_errs_total", "receive_drop_total"),
-        _rdma("port_errors_received_total"),
+        _rdma("port_errors_received_total", "port_discards_received_total"),
     ),
     "sendLoss": _counter(
-        _PORT, "packets/s", _ethernet("transmit_errs_total", "transmit_drop_total")
+        _PORT,
+        "packets/s",
+        _ethernet("transmit_errs_total", "transmit_drop_total"),
+        _rdma("port_discards_transmitted_total"),
     ),
     "linkErrors": _counter(
         _PORT, "errors/s", _rdma("symbol_error_total", "local_link_integrity_errors_total")
@@ -267,6 +271,7 @@ TABLE: Mapping[str, Signal] = {
         _PORT,
         "events/s",
         _ethernet("carrier_down_changes_total"),
+        _ethernet("carrier_changes_total", scale=1 / 2),  # down, and up again
         _rdma("link_downed_total", "link_error_recovery_total"),
     ),
     "rdmaRetransmits": _counter(
@@ -278,7 +283,7 @@ TABLE: Mapping[str, Signal] = {
     "congestion": _counter(
         _PORT,
         "events/s",
-        _rdma("port_transmit_wait_total", "port_discards_transmitted_total"),
+        _rdma("port_transmit_wait_total"),
         _rdma("np_cnp_packets_sent_total", "rp_cnp_packets_handled_total"),
     ),
     "tcpSegments": _counter(_HOST, "segments/s", [Source(metric="node_netstat_Tcp_OutSegs")]),

@@ -11,6 +11,7 @@ Samples = Sequence[tuple[float, float]]  # times and values, oldest first
 
 FRESH_SECONDS = 150  # an older sample says nothing of now
 GAP_SCRAPES = 2.5  # one scrape may be missed
+LATE_SHARE = 1 / 4  # of the window: how far a remote store may lag, however often it is scraped
 COLLECTION_SECONDS = 30  # dcgm-exporter repeats its values for this long
 _JITTER = 0.98
 _BLANKS = ((2147483632, 2147483635), (2**47, 2**47 + 3), (9.2e18, math.inf))
@@ -51,24 +52,25 @@ def window(samples: Samples, counter: bool, persistence: float, at: float) -> Wi
         parts = [fmean(v for _, v in samples[old + 1 : new + 1]) for new, old in pairwise(cuts)]
         parts.append(samples[cuts[-1]][1])
         mean = fmean(value for _, value in samples[cuts[-1] :])
-    covered = reached and unbroken_since(samples, at) <= samples[cuts[-1]][0]
+    covered = reached and unbroken_since(samples, at, persistence) <= samples[cuts[-1]][0]
     return Window(mean, tuple(reversed(parts)), covered)
 
 
-def unbroken_since(samples: Samples, at: float) -> float:
+def unbroken_since(samples: Samples, at: float, persistence: float) -> float:
     """The time from which it has been scraped without a gap, until `at`."""
     times = [time for time, _ in samples]
     if len(times) < 2:
         return at
     longest = min(FRESH_SECONDS, GAP_SCRAPES * median(b - a for a, b in pairwise(times)))
-    ends = (b for a, b in pairwise([*times, at]) if b - a > longest)
-    return max(ends, default=times[0])
+    if at - times[-1] > max(longest, LATE_SHARE * persistence):
+        return at
+    return max((b for a, b in pairwise(times) if b - a > longest), default=times[0])
 
 
 def event_ages(samples: Samples, at: float) -> tuple[float, ...]:
     """For each step that a counter took, how long ago."""
-    steps = ((at - time, new - old) for (_, old), (time, new) in pairwise(samples))
-    return tuple(age for age, step in steps for _ in range(min(round(step), 100)))
+    steps = ((at - time, int(new) - int(old)) for (_, old), (time, new) in pairwise(samples))
+    return tuple(age for age, step in steps for _ in range(min(step, 100)))
 
 
 def largest(windows: Iterable[Window | None]) -> Window | None:

@@ -1,0 +1,159 @@
+"""`trimtab diagnose`."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+import yaml
+from pydantic import ValidationError
+
+from trimtab_operator.cli.output import CommandError, Format, Output
+from trimtab_operator.policy.signals import PERSISTENCE_SECONDS
+from trimtab_operator.policy.wording import count
+
+if TYPE_CHECKING:
+    from trimtab_operator.policy.health.verdicts import Diagnosis
+    from trimtab_operator.telemetry.prometheus import PrometheusSettings
+    from trimtab_operator.telemetry.survey import Missing
+
+# The client's messages name the chart's values.
+_FLAGS = {
+    " and prometheus.clientCertSecret": "",
+    "prometheus.clientCertSecret, ": "",
+    "prometheus.url": "--prometheus",
+    "prometheus.exporters": "--exporter",
+    "prometheus.nodeExporters": "--node-exporter",
+    "prometheus.signals": "--signals",
+    "prometheus.tokenSecret": "--token-file",
+    "prometheus.caSecret": "--ca-file",
+}
+_COLOURS = {"faulty": "red", "suspect": "yellow", "unknown": "dim", "healthy": "green"}
+_NOTHING = "Prometheus has no GPU or node_exporter series for that time and selection."
+
+
+def _matchers(what: str) -> Any:
+    text = f"Trust only {what} whose label matches. May be repeated."
+    return typer.Option(metavar="LABEL=REGEX", help=text)
+
+
+def _file(text: str) -> Any:
+    return typer.Option(exists=True, dir_okay=False, help=text)
+
+
+def diagnose(
+    prometheus: Annotated[str, typer.Option(metavar="URL", help="Where Prometheus answers.")],
+    at: Annotated[
+        float | None, typer.Option(metavar="UNIX_TIME", help="The moment to judge, if not now.")
+    ] = None,
+    output: Output = Format.TABLE,
+    exporter: Annotated[list[str] | None, _matchers("GPU series")] = None,
+    node_exporter: Annotated[list[str] | None, _matchers("node_exporter's series")] = None,
+    signals: Annotated[Path | None, _file("YAML like the chart's prometheus.signals.")] = None,
+    persistence: Annotated[
+        int, typer.Option(min=10, max=3600, help="The seconds that a soft fault must last.")
+    ] = PERSISTENCE_SECONDS,
+    token_file: Annotated[Path | None, _file("A bearer token for Prometheus.")] = None,
+    ca_file: Annotated[Path | None, _file("The authority of Prometheus' certificate.")] = None,
+) -> None:
+    """Judge each node from Prometheus, and list the signals that are missing. Needs no cluster."""
+    from trimtab_operator.policy.health import verdicts
+    from trimtab_operator.telemetry.prometheus import PrometheusError
+    from trimtab_operator.telemetry.survey import survey
+
+    if at is not None and not 0 <= at < 1e11:
+        raise CommandError(f"--at takes a Unix time in seconds, which {at:g} is not")
+    settings = _settings(
+        url=prometheus,
+        exporters=_pairs("--exporter", exporter),
+        nodeExporters=_pairs("--node-exporter", node_exporter),
+        signals=_load(signals) if signals else {},
+        tokenFile=token_file and str(token_file),
+        caFile=ca_file and str(ca_file),
+    )
+    try:
+        found = survey(settings, at, persistence)
+    except PrometheusError as error:
+        raise CommandError(_in_flags(str(error))) from None
+    diagnoses = verdicts.diagnose(found.nodes, found.machines, persistence)
+    if not diagnoses:
+        typer.echo(_NOTHING, err=True)
+    if output is Format.JSON:
+        nodes = [
+            vars(each) | {"signals": _finite(found.values.get(each.name, {}))} for each in diagnoses
+        ]
+        missing = [vars(each) for each in found.missing]
+        typer.echo(json.dumps({"nodes": nodes, "missingSignals": missing}, indent=2))
+    elif diagnoses:
+        _print(diagnoses, found.missing)
+
+
+def _settings(**fields: Any) -> "PrometheusSettings":
+    from trimtab_operator.telemetry.prometheus import PrometheusSettings
+
+    not_a_url = CommandError("--prometheus takes a URL such as http://localhost:9090")
+    if not fields["url"]:
+        raise not_a_url
+    try:
+        return PrometheusSettings.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field, *path = map(str, first["loc"])
+        if field == "url":
+            raise not_a_url from None
+        where = " ".join([_in_flags(f"prometheus.{field}"), ".".join(path)]).strip()
+        raise CommandError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for text in texts or ():
+        label, equals, regex = text.partition("=")
+        if not equals:
+            raise CommandError(f"{flag} takes LABEL=REGEX, which {text!r} is not")
+        if label in pairs:
+            raise CommandError(f"{flag} names {label} twice: join its patterns with |")
+        pairs[label] = regex
+    return pairs
+
+
+def _load(file: Path) -> Any:
+    try:
+        return yaml.safe_load(file.read_bytes()) or {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        raise CommandError(f"--signals: cannot read {file}: {cause}") from None
+
+
+def _in_flags(message: str) -> str:
+    for value, flag in _FLAGS.items():
+        message = message.replace(value, flag)
+    return message
+
+
+def _finite(values: Mapping[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.6g}") for name, value in values.items() if math.isfinite(value)}
+
+
+def _print(diagnoses: list["Diagnosis"], missing: list["Missing"]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(markup=False, highlight=False, emoji=False)  # labels are anyone's text
+    nodes = Table(box=None, pad_edge=False)
+    for title in ("NODE", "VERDICT", "REASONS"):
+        nodes.add_column(title, overflow="fold", no_wrap=title != "REASONS")
+    for each in sorted(diagnoses, key=lambda each: list(_COLOURS).index(each.verdict)):
+        verdict = Text(each.verdict, _COLOURS[each.verdict])
+        nodes.add_row(Text(each.name), verdict, Text("\n".join(each.reasons)))
+    console.print(nodes)
+
+    grouped = defaultdict(list)
+    for lack in missing:
+        grouped[lack.remedy, len(lack.nodes)].append(lack.signal)
+    for (remedy, number), names in grouped.items():
+        console.print(f"\nMissing on {count(number, 'node')}: {', '.join(names)}\n  {remedy}")

@@ -1,0 +1,52 @@
+"""A word for each node, and the reasons for it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from trimtab_operator.policy.health.rules import detect
+from trimtab_operator.policy.health.shared import shared_symptoms
+from trimtab_operator.policy.health.stats import Machine
+from trimtab_operator.policy.signals import Reading
+
+_SILENT = "No GPU of it reports: its exporter is down, stale or not selected, or it has no GPU."
+_SHARED = "No node is blamed, because it shows across a job or most of the fleet."
+
+
+class Verdict(StrEnum):
+    FAULTY = "faulty"
+    SUSPECT = "suspect"
+    UNKNOWN = "unknown"
+    HEALTHY = "healthy"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    name: str
+    verdict: Verdict
+    reasons: list[str]
+
+
+def diagnose(
+    names: Iterable[str], machines: Sequence[Machine], persistence: float
+) -> list[Diagnosis]:
+    """With no cluster to ask, jobs are told apart by the exporters' workload labels."""
+    readings = detect(machines, (), persistence)
+    jobs = defaultdict(set)
+    for machine in machines:
+        for gpu in machine.gpus:
+            if gpu.work:
+                jobs[gpu.work].add(machine.name)
+    shared = shared_symptoms(readings, map(frozenset, jobs.values()))
+    return [_diagnose(name, readings.get(name), shared[name]) for name in names]
+
+
+def _diagnose(name: str, reading: Reading | None, shared: set[str]) -> Diagnosis:
+    if reading is None:
+        return Diagnosis(name, Verdict.UNKNOWN, [_SILENT])
+    faults = [each.evidence for each in reading.faults if each.symptom not in shared]
+    doubts = [f"{each.evidence} {_SHARED}" for each in reading.faults if each.symptom in shared]
+    doubts += [each.evidence for each in reading.suspicions]
+    verdict = Verdict.FAULTY if faults else Verdict.SUSPECT if doubts else Verdict.HEALTHY
+    return Diagnosis(name, verdict, faults + doubts + ([] if reading.sees_gpus else [_SILENT]))
