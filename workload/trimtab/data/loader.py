@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from torch.utils.data import IterableDataset, default_collate
 
 from trimtab.data.device import to_device
 from trimtab.data.fetch import Fetcher, generators_preserved
+from trimtab.data.meter import Cost, Costs, Meter, count_tokens
 from trimtab.data.order import Order, require_at_least, shares, spans, split
 from trimtab.data.pool import Pool
+from trimtab.data.room import Room
+from trimtab.protocol.tuning import Loading
 
 _CPU = torch.device("cpu")
 
@@ -40,6 +44,7 @@ class Loader:
         seed: int = 0,
         num_workers: int = 0,
         device: torch.device = _CPU,
+        tunable: bool = False,
     ) -> None:
         require_at_least(1, global_batch_size=global_batch_size)
         require_at_least(0, num_workers=num_workers)
@@ -49,6 +54,25 @@ class Loader:
         self._fetch = Fetcher(dataset, collate_fn or default_collate, order)
         self._pool = Pool(self._fetch, num_workers) if num_workers else None
         self._closed = False
+        self._tunable = tunable
+        self._costs = Costs()
+        self.workers, self.prefetch = num_workers, 2
+        self.meter = Meter()
+
+    def retune(self, workers: int, prefetch: int) -> None:
+        """Between steps. `workers` and `prefetch` then say what is in effect, which may be less."""
+        require_at_least(0, workers=workers)
+        require_at_least(1, prefetch=prefetch)
+        if self._tunable and (workers, prefetch) != (self.workers, self.prefetch):
+            if self._pool:
+                self._pool.close()
+            self._pool = Pool(self._fetch, workers, prefetch) if workers else None
+            self.workers, self.prefetch = workers, prefetch
+
+    def loading(self, samples_per_step: int) -> Loading:
+        """What this rank's share of a step costs, and how far the loader may grow."""
+        cost, room = self._costs.of(samples_per_step), Room.measure()
+        return Loading(cost.seconds, cost.cpu_seconds, room.cpus, self.workers)
 
     def micro_batches(
         self, step: int, rank: int, world: int, micro_batch_size: int, count: int | None = None
@@ -76,13 +100,21 @@ class Loader:
         for number, span in enumerate(spans(start, sizes)):
             if self._closed:
                 raise RuntimeError("the loader is closed")
+            began, cpu = time.perf_counter(), time.thread_time()
             if self._pool:
                 upcoming = itertools.islice(self._onwards(start, sizes), number + 1, None)
                 data = self._pool.get(span, upcoming)
             else:
                 with generators_preserved():
                     data = self._fetch(span)
-            yield MicroBatch(to_device(data, self.device), len(span))
+                cpu = time.thread_time() - cpu
+                self._costs.add(Cost(len(span), time.perf_counter() - began, cpu))
+            self.meter.tokens += count_tokens(data)
+            fetched = time.perf_counter()
+            data = to_device(data, self.device)
+            self.meter.data_seconds += fetched - began
+            self.meter.copy_seconds += time.perf_counter() - fetched
+            yield MicroBatch(data, len(span))
 
     def _onwards(self, start: int, sizes: list[int]) -> Iterator[range]:
         """This rank's spans in this step and all later ones, if the layout stays as it is."""

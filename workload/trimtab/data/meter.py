@@ -1,0 +1,73 @@
+"""What loading has cost, and how many tokens it has delivered."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+_RECENT_FETCHES = 64
+_TOKEN_TYPES = (torch.int64, torch.int32)  # What an embedding takes. Pixels and sound are narrower.
+
+
+@dataclass
+class Meter:
+    """Running totals, in the training process, of the micro-batches that it was given."""
+
+    data_seconds: float = 0.0  # waiting for workers, or fetching in this process
+    copy_seconds: float = 0.0  # on the host, moving batches to the device
+    tokens: int = 0
+
+
+class Cost(NamedTuple):
+    """Of one fetch, in whichever process made it."""
+
+    samples: int
+    seconds: float
+    cpu_seconds: float
+
+
+class Costs:
+    """The latest fetches."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Cost] = deque(maxlen=_RECENT_FETCHES)
+        self.add = self._recent.append
+
+    def of(self, samples: int) -> Cost:
+        """What so many samples would cost."""
+        if not self._recent:
+            return Cost(samples, 0.0, 0.0)
+        counted, seconds, cpu_seconds = map(sum, zip(*self._recent, strict=True))
+        scale = samples / counted
+        return Cost(samples, seconds * scale, min(cpu_seconds, seconds) * scale)
+
+
+def count_tokens(data: Any) -> int:
+    """The token ids in a batch, without padding if a mask marks it. It never waits for a GPU."""
+    if isinstance(data, Mapping) and isinstance(ids := data.get("input_ids"), torch.Tensor):
+        mask = data.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and _plain(mask) and mask.shape == ids.shape:
+            return int(torch.count_nonzero(mask))
+        return ids.numel()
+    for tensor in tensors(data):
+        if (tensor.is_floating_point() and tensor.dim() > 2) or tensor.dim() > 3:
+            return 0  # An image comes first, so the integers after it are its labels.
+        if tensor.dtype in _TOKEN_TYPES and tensor.dim() > 1:
+            return tensor.numel()
+    return 0
+
+
+def tensors(data: Any) -> Iterator[torch.Tensor]:
+    """Those in a batch's mappings, lists and tuples."""
+    if isinstance(data, torch.Tensor):
+        yield data
+    elif isinstance(data, Mapping | list | tuple):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            if not isinstance(item, int | float | str):  # Saves a generator for each.
+                yield from tensors(item)
+
+
+def _plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested

@@ -1,0 +1,88 @@
+"""What the pod has to spare for a rank's loader: CPUs, memory and /dev/shm."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Room:
+    """One rank's share of the pod's CPUs, and of the bytes that are free now."""
+
+    cpus: float
+    memory: int
+    shared_memory: int
+
+    @classmethod
+    def measure(cls, root: Path = _ROOT) -> "Room":
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        ranks_count = max(1, int(ranks)) if ranks.isdecimal() else 1
+        cpus = min([_allowed_cpus(), *map(_cpu_quota, _groups(root, "cpu"))])
+        available = _table(root / "proc/meminfo").get("MemAvailable", 0) * 1024
+        memory = min([available, *map(_free_memory, _groups(root, "memory"))])
+        shared = 0
+        with suppress(OSError):
+            disk = os.statvfs(root / "dev/shm")
+            shared = disk.f_bavail * disk.f_frsize
+        return cls(cpus / ranks_count, int(max(0, memory)) // ranks_count, shared // ranks_count)
+
+
+def private_bytes(pid: int) -> int:
+    """The memory that ending a process would free; 0 if it cannot be read."""
+    return _table(Path(f"/proc/{pid}/smaps_rollup")).get("Private_Dirty", 0) * 1024
+
+
+def _allowed_cpus() -> float:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, any of which may hold the limit.
+
+    In a container the mount's top is often the group itself, and the longer paths do not exist.
+    """
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            path = Path(name.lstrip("/"))
+            yield from (mount / part for part in (path, *path.parents))
+
+
+def _cpu_quota(group: Path) -> float:
+    words = _text(group / "cpu.max").split() or [
+        _text(group / "cpu.cfs_quota_us"),
+        _text(group / "cpu.cfs_period_us"),
+    ]
+    if len(words) == 2 and all(word.isdecimal() for word in words):
+        return int(words[0]) / int(words[1])
+    return float("inf")
+
+
+def _free_memory(group: Path) -> float:
+    limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
+    used = _text(group / "memory.current") or _text(group / "memory.usage_in_bytes")
+    if not (limit.isdecimal() and used.isdecimal()):
+        return float("inf")
+    # The kernel drops these pages before it kills anything. /dev/shm's are not among them.
+    stat = _table(group / "memory.stat")
+    cache = sum(stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file"))
+    return int(limit) - int(used) + cache
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
