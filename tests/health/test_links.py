@@ -63,6 +63,7 @@ def test_loss_counts_from_half_a_percent(which, loss, verdicts):
         pytest.param({"errors": 0.5}, id="a few errors"),
         pytest.param({"downs": (20, 400)}, id="two flaps"),
         pytest.param({"downs": (300, 310, 320)}, id="a cable is reseated"),
+        pytest.param({"downs": (90, 180, 270)}, id="three minutes of flaps"),
         pytest.param({"up": over(1, 0)}, id="just down"),
         pytest.param({"speed": over(5e10, 2.5e10)}, id="just degraded"),
         pytest.param({"retransmits": 0.05}, id="loss anywhere on the path"),

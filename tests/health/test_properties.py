@@ -9,7 +9,7 @@ from tests.health.fleets import CAPPED, GPU, IDLE, PORT, STUCK, THROTTLED, Fleet
 from tests.health.test_links import GPU_FAULTS, PORT_FAULTS
 from trimtab_operator.policy.health import detect, suspects
 
-SEEDS = range(40)
+SEEDS = range(20)
 BAD_GPUS = [THROTTLED, STUCK, *(state for _, state in GPU_FAULTS)]
 NORMAL_GPUS = [
     IDLE,

@@ -34,7 +34,9 @@ def of_gpu(
     yield _errors(node, gpu, "pcie_errors", PCIE, "PCIe errors", group, persistence)
     what = "NVLink or xGMI errors"
     yield _errors(node, gpu, "interconnect_errors", INTERCONNECT, what, group, persistence)
-    if (width := gpu.pcie_width) and (norm := group.norm("pcie_width", node, gpu)):
+    width = gpu.pcie_width
+    narrow = width and width.latest <= DEGRADED_SHARE * group.highest("pcie_width")
+    if width and narrow and (norm := group.norm("pcie_width", node, gpu)):
         bound = DEGRADED_SHARE * norm.median
         if width.latest <= bound:
             # Where all of a node's GPUs are narrow, it may have been built so.
@@ -58,7 +60,7 @@ def of_nic(
     yield _flaps(nic, busy, persistence)
     if nic.up and nic.up.latest < 1:
         yield _down(node, nic, nic.up, alike, persistence)
-    elif nic.speed:
+    elif nic.speed and nic.speed.latest <= DEGRADED_SHARE * alike.highest("speed"):
         yield _degraded(machine, nic, nic.speed, alike, peers, persistence)
 
 
@@ -136,11 +138,7 @@ def _flaps(nic: Nic, group: Group[Nic], persistence: float) -> Finding | None:
         weight = Grade.UNCHECKED if nic.was_used is None else Grade.EXCUSED
         return Finding(nic.name, FLAPS, weight, size=len(downs))
     first, last = max(downs), min(downs)
-    lasted = (
-        len(downs) >= FAULTY_FLAPS
-        and last <= persistence <= first
-        and first - last >= (persistence / 2)
-    )
+    lasted = len(downs) >= FAULTY_FLAPS and last <= persistence <= first - last
     peers = sorted(len(each.downs) for _, each in group.members[:100] if each is not nic)
     compared = "with no peers to compare"
     if has_peers := len(peers) >= group.least:

@@ -33,6 +33,7 @@ class Group(Generic[Device]):
     least: int = MIN_PEERS  # with fewer peers there is no norm
     members: list[tuple[str, Device]] = field(default_factory=list)  # each with its node
     _norms: dict[Hashable, Norm | None] = field(default_factory=dict)
+    _highest: dict[str, float] = field(default_factory=dict)
     _fast: dict[Norm, list[tuple[str, Device]]] = field(default_factory=dict)
 
     @cached_property
@@ -59,6 +60,13 @@ class Group(Generic[Device]):
                 _norm(values) if len(values) >= self.least + (key == signal) else None
             )
         return self._norms[key]
+
+    def highest(self, signal: str) -> float:
+        """No norm is above it, so a device that comes near it needs none, and norms are dear."""
+        if signal not in self._highest:
+            windows = (getattr(each, signal) for _, each in self.members)
+            self._highest[signal] = max((window.mean for window in windows if window), default=0)
+        return self._highest[signal]
 
     def witnesses(self: "Group[Gpu]", clocks: Norm) -> list[tuple[str, Gpu]]:
         """A few GPUs at full speed, from all over the group, to read heat and power from."""

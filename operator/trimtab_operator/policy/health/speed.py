@@ -29,10 +29,11 @@ def slowness(
     node: str, gpu: Gpu, group: Group[Gpu], other_work: bool, persistence: float
 ) -> Finding | None:
     """`other_work` says that the group is known to run something else."""
-    clocks = group.norm("clock", node, gpu)
     if gpu.throttled and gpu.throttled.mean >= THROTTLED_SHARE:
-        return _throttling(node, gpu, gpu.throttled, clocks, group, persistence)
-    if not (gpu.clock and clocks and _is_slow(gpu, clocks)):
+        return _throttling(node, gpu, gpu.throttled, group, persistence)
+    if not gpu.clock or gpu.clock.mean > SLOW_CLOCK * group.highest("clock"):
+        return None
+    if not ((clocks := group.norm("clock", node, gpu)) and _is_slow(gpu, clocks)):
         return None
     size = 1 - gpu.clock.mean / clocks.median
     if not gpu.clock.parts:
@@ -52,8 +53,10 @@ def slowness(
 def underuse(node: str, gpu: Gpu, group: Group[Gpu], persistence: float) -> Finding | None:
     """A lighter rank looks just the same, so only a probe can settle it."""
     own = gpu.sm_activity
-    norm = group.norm("sm_activity", node, gpu) if own and group.same_work else None
-    if not (own and norm and _is_below(own.mean, norm, UNDERUSED_SHARE)):
+    if not (own and group.same_work) or own.mean > UNDERUSED_SHARE * group.highest("sm_activity"):
+        return None
+    norm = group.norm("sm_activity", node, gpu)
+    if not (norm and _is_below(own.mean, norm, UNDERUSED_SHARE)):
         return None
     if own.latest > UNDERUSED_SHARE * norm.median:
         return None
@@ -65,10 +68,8 @@ def underuse(node: str, gpu: Gpu, group: Group[Gpu], persistence: float) -> Find
     return Finding(gpu.name, UNDERUSED, weight, evidence, 1 - own.mean / norm.median)
 
 
-def _throttling(
-    node: str, gpu: Gpu, own: Window, clocks: Norm | None, group: Group[Gpu], persistence: float
-) -> Finding:
-    norm = group.norm("throttled", node, gpu)
+def _throttling(node: str, gpu: Gpu, own: Window, group: Group[Gpu], persistence: float) -> Finding:
+    norm, clocks = group.norm("throttled", node, gpu), group.norm("clock", node, gpu)
     slow = clocks is not None and _is_slow(gpu, clocks)
     if norm and not slow and own.mean < THROTTLED_TIMES_PEERS * norm.median:
         return Finding(gpu.name, SLOW, Grade.EXCUSED, size=own.mean)
