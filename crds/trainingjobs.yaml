@@ -55,6 +55,12 @@ spec:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
+              amdOverlap:
+                default: false
+                description: On AMD GPUs, set the variables that make Primus and mori overlap communication
+                  with computation, where the chip and the image allow it. The condition AMDOverlap says
+                  what is on. It can change only while the job is suspended.
+                type: boolean
               checkpoint:
                 description: Where the job keeps its checkpoints. It can change only while the job is
                   suspended.
@@ -3791,6 +3797,10 @@ spec:
               message: can change only while the job is suspended; set spec.suspend
               rule: 'self.suspend || oldSelf.suspend || (has(self.warmRestart) ? has(oldSelf.warmRestart)
                 && self.warmRestart == oldSelf.warmRestart : !has(oldSelf.warmRestart))'
+            - fieldPath: .amdOverlap
+              message: can change only while the job is suspended; set spec.suspend
+              rule: 'self.suspend || oldSelf.suspend || (has(self.amdOverlap) ? has(oldSelf.amdOverlap)
+                && self.amdOverlap == oldSelf.amdOverlap : !has(oldSelf.amdOverlap))'
             - fieldPath: .checkpoint
               message: can change only while the job is suspended; set spec.suspend
               rule: 'self.suspend || oldSelf.suspend || (has(self.checkpoint) ? has(oldSelf.checkpoint)
@@ -3919,8 +3929,8 @@ spec:
                       - Unknown
                       type: string
                     type:
-                      description: PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed, TensorParallel
-                        or TelemetryAvailable.
+                      description: PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed, TensorParallel,
+                        AMDOverlap or TelemetryAvailable.
                       type: string
                   required:
                   - type

@@ -116,7 +116,14 @@ RULES = [
 ]
 
 IMMUTABLE = ("nodes", "processesPerNode")
-MUTABLE_WHILE_SUSPENDED = ("template", "python", "warmRestart", "checkpoint", "tensorParallel")
+MUTABLE_WHILE_SUSPENDED = (
+    "template",
+    "python",
+    "warmRestart",
+    "amdOverlap",
+    "checkpoint",
+    "tensorParallel",
+)
 
 
 def transition_rules() -> list[dict[str, str]]:

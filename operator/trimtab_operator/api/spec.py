@@ -94,6 +94,11 @@ class Spec(Model):
     set environment variables before they import torch. It can change only while the job is
     suspended."""
 
+    amd_overlap: bool = False
+    """On AMD GPUs, set the variables that make Primus and mori overlap communication with
+    computation, where the chip and the image allow it. The condition AMDOverlap says what is on. It
+    can change only while the job is suspended."""
+
     checkpoint: Checkpoint | None = None
     """Where the job keeps its checkpoints. It can change only while the job is suspended."""
 
@@ -149,6 +154,8 @@ class Spec(Model):
         inputs: list[object] = [self.template, self.python, self.warm_restart, path]
         if self.tensor_parallel:
             inputs += [self.tensor_parallel.size, self.tensor_parallel.domain_label]
+        if self.amd_overlap:
+            inputs.append("amdOverlap")
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:10]
 
 

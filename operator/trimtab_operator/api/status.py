@@ -30,8 +30,8 @@ class Condition(Model):
     """One aspect of the job's state, in the form that `kubectl wait` reads."""
 
     type: str
-    """PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed, TensorParallel or
-    TelemetryAvailable."""
+    """PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed, TensorParallel,
+    AMDOverlap or TelemetryAvailable."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str

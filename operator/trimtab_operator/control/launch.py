@@ -46,6 +46,7 @@ def agent_config(
         checkpoint_path=spec.checkpoint.path if spec.checkpoint else None,
         scratch=scratch,
         width=spec.tensor_parallel.size if spec.tensor_parallel else None,
+        amd_overlap=spec.amd_overlap,
     )
     return protocol.encode(config).decode().strip()
 

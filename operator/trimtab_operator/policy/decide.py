@@ -10,6 +10,7 @@ from trimtab_operator.policy import (
     bench,
     lifecycle,
     moving,
+    overlap,
     preflight,
     progress,
     recovery,
@@ -33,6 +34,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
     progress.note_checkpoints(draft)
     if not draft.status.phase.finished:
         progress.note_level(draft)
+        overlap.set_condition(draft)
         step = draft.step  # as the Plan that this pass may end has it
         _advance(draft)
         tensor_parallel.set_condition(draft)

@@ -16,7 +16,7 @@ import time
 from collections.abc import Sequence
 
 from trimtab import protocol
-from trimtab.agent import command, environment, ports, processes, progress
+from trimtab.agent import command, environment, overlap, ports, processes, progress
 from trimtab.agent.command import CommandError, Program
 from trimtab.agent.crew import Crew, LauncherError
 from trimtab.agent.link import Link
@@ -47,6 +47,9 @@ class Supervisor:
         self._saved_in: int | None = None
         self._checkpoint_before: asyncio.Task[int | None] | None = None
         self._inspected = 0.0
+        # Before there is a launcher, since the libraries read their variables as they load.
+        wanted = config.amd_overlap
+        self._overlap = overlap.turn_on(os.environ, program.arguments) if wanted else None
 
     async def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -156,7 +159,7 @@ class Supervisor:
             self._crew.keep_launcher()
 
     def _report(self) -> Report:
-        return self._monitor.amend(self._state())
+        return dataclasses.replace(self._monitor.amend(self._state()), overlap=self._overlap)
 
     def _state(self) -> Report:
         plan = self._newest.number

@@ -27,6 +27,7 @@ MAX_REPORT_BYTES = 64 * 1024
 MAX_WORKERS = 256  # in a pod
 MAX_TIMINGS = 32  # of a pod's first workers; more would not fit in a report
 TIMED_SPANS = 8
+MAX_FEATURES = 16
 MAX_PLAN_BYTES = 4 * 1024 * 1024
 MAX_FAILURE_CHARS = 4000
 HEARTBEAT_SECONDS = 1.0
@@ -61,6 +62,7 @@ class AgentConfig:
     checkpoint_path: str | None = None
     scratch: str | None = None  # a writable folder; None for the system's
     width: int | None = None  # spec.tensorParallel.size
+    amd_overlap: bool = False
 
 
 @dataclass(frozen=True)
@@ -236,6 +238,16 @@ class Saves:
 
 
 @dataclass(frozen=True)
+class Overlap:
+    """What an agent made of the AMD overlap profile, as it started."""
+
+    chip: str = ""
+    on: tuple[str, ...] = dataclasses.field(default=(), metadata={"max": MAX_FEATURES})
+    # Each with its reason.
+    off: tuple[str, ...] = dataclasses.field(default=(), metadata={"max": MAX_FEATURES})
+
+
+@dataclass(frozen=True)
 class Report:
     """An agent's whole state."""
 
@@ -253,6 +265,7 @@ class Report:
     # Changes when `profile` has news for a trial, which should not wait for a heartbeat.
     profile_mark: int = 0
     probed: Probed | None = None  # until the workers start
+    overlap: Overlap | None = None
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
