@@ -5,11 +5,13 @@ import time
 import pytest
 
 from tests.audit.fleet import Health, having
+from trimtab_operator.api.base import moment
 from trimtab_operator.kube import auditor as auditor_module
 from trimtab_operator.kube import probe_pods
 from trimtab_operator.policy.audit import batches, mailbox
 from trimtab_operator.policy.audit.finding import Result
 from trimtab_operator.policy.audit.mailbox import Answer, Request, Schedule
+from trimtab_operator.policy.quarantine.record import RECORD_ANNOTATION, Record
 
 DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}
 
@@ -47,6 +49,19 @@ async def test_one_node_is_examined_against_references_and_no_pod_stays(cluster)
     assert auditor.findings.keys() == having(auditor.findings) == {"n1"}
     assert gpus_by_node(cluster) == {"n0": 0, "n1": 0, "n2": 0, "n3": 0}
     assert not cluster.server.probes
+
+
+async def test_a_node_that_failed_is_no_reference_until_it_is_released(cluster):
+    cluster.unwell = {"n1": Health(cpu=0.2)}
+    await probe(auditor := cluster.auditor(), "n1")
+    cluster.server.created.clear()
+    await probe(auditor, "n0")
+    assert "n1" not in gpus_by_node(cluster)
+
+    record = Record(version=1, returned=moment(time.time() + 1)).model_dump_json(by_alias=True)
+    cluster.state.nodes.named("n1")["metadata"]["annotations"] = {RECORD_ANNOTATION: record}
+    await probe(auditor, "n0")
+    assert "n1" in gpus_by_node(cluster)
 
 
 async def test_a_gpu_image_takes_the_gpus_of_idle_nodes_only(cluster):

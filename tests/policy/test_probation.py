@@ -1,5 +1,7 @@
 """How a cordoned node comes back."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -121,6 +123,21 @@ def test_a_node_that_failed_a_probe_must_pass_one_to_begin_probation():
     world.probe("a")
     world.see()
     assert world.stage("a") == "Probation"
+
+
+def test_a_probe_that_began_before_a_release_does_not_undo_it():
+    world = World()
+    world.probe("a", Result.FAILED)
+    world.see()
+    began = world.now
+    world.set("a", unschedulable=False)
+    world.see()
+    world.findings["a"] = replace(world.findings["a"], time=began)
+    world.see()
+    assert not world.cordoned
+    world.probe("a", Result.FAILED)
+    world.see()
+    assert world.cordoned == "a"
 
 
 @pytest.mark.parametrize("proof", ["reboot", "gpu probe"])

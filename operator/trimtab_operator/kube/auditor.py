@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from trimtab_operator.kube import probe_batch, probe_nodes
 from trimtab_operator.kube.audit_desk import Desk
 from trimtab_operator.kube.client import Api, ApiError
+from trimtab_operator.kube.nodes import view
 from trimtab_operator.kube.probe_pods import ProbePods
 from trimtab_operator.kube.settings import Settings
 from trimtab_operator.kube.state import ClusterState
@@ -121,11 +122,11 @@ class Auditor:
         training = {pod["spec"].get("nodeName") for pod in self._state.pods.values()}
         candidates = []
         for name in self._in_scope():
-            node, last = self._state.nodes.named(name) or {}, self._findings.get(name)
-            failed = last is not None and last.result is Result.FAILED
-            doubted = failed or node.get("spec", {}).get("unschedulable", False)
-            group = group_of(node["metadata"].get("labels") or {})
-            candidates.append(batches.Candidate(name, group, doubted, name in training))
+            node = view(self._state.nodes.named(name) or {})
+            doubted = node.unschedulable or node.stands_failed(self._findings.get(name))
+            candidates.append(
+                batches.Candidate(name, group_of(node.labels), doubted, name in training)
+            )
         random.shuffle(candidates)  # so that a retry does not meet the same useless references
         return batches.references(candidates, set(examined))
 

@@ -73,7 +73,9 @@ def gather(survey: Survey, settings: CordonSettings, now: float) -> dict[str, Ev
         return Evidence(
             node,
             in_scope=True,
-            faults=reading.faults + verdicts[node.name].faults + _recent_failure(finding, now),
+            faults=reading.faults
+            + verdicts[node.name].faults
+            + _recent_failure(node, finding, now),
             suspicions=_unanswered(survey.accusations.get(node.name), finding) + reading.suspicions,
             shared={symptom for each in shared for symptom in each.get(node.name, ())},
             reading=reading,
@@ -105,8 +107,8 @@ def _failure(finding: Finding) -> Fault:
     return Fault(event_key(PROBE, int(finding.time)), finding.evidence, soft=True)
 
 
-def _recent_failure(finding: Finding | None, now: float) -> tuple[Fault, ...]:
-    if finding and finding.result is Result.FAILED and now - finding.time < _FINDING_SECONDS:
+def _recent_failure(node: Node, finding: Finding | None, now: float) -> tuple[Fault, ...]:
+    if finding and node.stands_failed(finding) and now - finding.time < _FINDING_SECONDS:
         return (_failure(finding),)
     return ()
 

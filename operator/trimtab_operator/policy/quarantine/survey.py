@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from trimtab_operator.policy.audit.finding import Finding
+from trimtab_operator.policy.audit.finding import Finding, Result
 from trimtab_operator.policy.quarantine.record import CORDONED_LABEL, Cordon, Record
 from trimtab_operator.policy.signals import Fault, Reading
 
@@ -31,6 +31,13 @@ class Node:
         """Trimtab's own, unless a person has lifted it, or claimed it by removing its label."""
         stands = self.unschedulable and CORDONED_LABEL in self.labels
         return self.record.cordon if stands and self.record else None
+
+    def stands_failed(self, finding: Finding | None) -> bool:
+        """Whether it failed that probe, and has not been put back in service since it began."""
+        if finding is None or finding.result is not Result.FAILED:
+            return False
+        returned = self.record and self.record.returned
+        return not returned or finding.time > returned.timestamp()
 
     @property
     def spends_budget(self) -> bool:
