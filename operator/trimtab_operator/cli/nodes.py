@@ -75,8 +75,9 @@ async def _release(api: "Api", name: str) -> bool:
 
     if not name.strip("."):
         raise CommandError(f"{name!r} is not a node's name")
+    path = f"{nodes.PATH}/{quote(name, safe='')}"
     for _ in range(_ATTEMPTS):
-        raw = await api.request("GET", f"{nodes.PATH}/{quote(name, safe='')}")
+        raw = await api.request("GET", path)
         record = nodes.view(raw).record
         if record is None:
             raise CommandError(f"{name}: {_UNREADABLE} Delete it, and run `kubectl uncordon`.")
@@ -91,13 +92,24 @@ async def _release(api: "Api", name: str) -> bool:
             continue
         assert turn.notice
         await nodes.post(api, raw, turn.notice)
-        try:
-            await nodes.update_condition(api, raw)
-        except ApiError as error:
-            if error.status != 409:  # else the operator was quicker
-                typer.echo(f"its condition is left for the operator to update: {error}", err=True)
+        await _update_condition(api, path)
         return nodes.view(raw).unschedulable
     raise CommandError(f"{name} keeps changing; try again")
+
+
+async def _update_condition(api: "Api", path: str) -> None:
+    """It races with Kubernetes, which answers the release by removing the node's taint."""
+    from trimtab_operator.kube import nodes
+    from trimtab_operator.kube.client import ApiError
+
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            await nodes.update_condition(api, await api.request("GET", path))
+            return
+        except ApiError as error:
+            if error.status != 409 or attempt == _ATTEMPTS:
+                typer.echo(f"its condition is left for the operator to update: {error}", err=True)
+                return
 
 
 def _row(node: Node) -> dict[str, Any]:
