@@ -57,7 +57,7 @@ def train(how, steps):
             for batch in step.micro_batches():
                 step.scale(model(batch).mean()).backward()
         assert hooks == sum(len(module._forward_pre_hooks) for module in model.modules())
-        return run._stopwatch
+        return run._profiler.stopwatch
     sharding = {"tensor_parallel_size": 2, "splits": [trimtab.Split("1", ["0"], "2")]}
     run = trimtab.join(*parts, global_batch_size=2, **sharding if how == "sharded" else {})
     for step in run.steps(steps):
@@ -65,7 +65,7 @@ def train(how, steps):
             for batch in step.micro_batches():
                 step.backward(model(batch).mean())
             step.commit()
-    return run._shop.member.stopwatch
+    return run._shop.member.profiler.stopwatch
 
 
 def measure(folder, how):

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trimtab.protocol import Level, Plan, Saves, Timing, WorkerReport
+from trimtab.protocol.tuning import Profile
 
 SOCKET_VARIABLE = "TRIMTAB_SOCKET"
 PLAN_VARIABLE = "TRIMTAB_PLAN"
@@ -89,6 +90,7 @@ class Beat:
     step: int | None = None
     saves: Saves | None = None
     timing: Timing | None = None
+    profile: Profile | None = None
 
 
 @contextlib.contextmanager

@@ -12,10 +12,10 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from trimtab.agent import failures, processes
+from trimtab.agent import failures, processes, profiles
 from trimtab.agent.messages import Beat
 from trimtab.protocol import (
     MAX_TIMINGS,
@@ -29,6 +29,7 @@ from trimtab.protocol import (
     Timing,
     WorkerReport,
 )
+from trimtab.protocol.tuning import Profile
 
 Send = Callable[[object], None]
 
@@ -82,6 +83,7 @@ class Team:
         self._stepped_in: int | None = None  # the group of that step
         self._step_seconds: deque[float] = deque(maxlen=_STEP_HISTORY)
         self._joined_at: float | None = None
+        self._mark = profiles.Mark()
 
     @property
     def regroups(self) -> bool:
@@ -191,6 +193,7 @@ class Team:
         idle = now - self._stepped_at if self._stepped_at else report.stalled_seconds
         seated = [line for line in lines if not (self.regroups and line.stands_by)]
         overdue = seated and all(line.report.pace in (Pace.LATE, Pace.STUCK) for line in seated)
+        profile = profiles.merge({local: self._profile(local) for local in self._training()})
         return dataclasses.replace(
             report,
             level=level,
@@ -203,7 +206,22 @@ class Team:
             step_seconds=max(self._step_seconds, default=None),
             joined_seconds=now - self._joined_at if self._joined_at and not self.plan.group else 0,
             timings=self._timings(),
+            profile=profile,
+            profile_mark=self._mark.of(profile),
         )
+
+    def _training(self) -> Iterable[int]:
+        """The local ranks that have a seat in the Plan."""
+        known = self._seats.keys() | self._lines.keys()
+        if not self.plan.group:
+            return known
+        return (local for local in known if self.plan.rank_of(self._pod, local) is not None)
+
+    def _profile(self, local_rank: int) -> Profile | None:
+        line = self._lines.get(local_rank)
+        if line is None or (self.plan.group and line.beat.worker.group != self.plan.number):
+            return None
+        return line.beat.profile
 
     def _timings(self) -> tuple[Timing, ...]:
         known = {local: line.beat.timing for local, line in self._lines.items() if line.beat.timing}

@@ -9,6 +9,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.comm import messages
@@ -41,6 +42,7 @@ class Entry:
     step: int = _NO_STATE
     lineage: int = _NO_STATE
     pristine: int = 0
+    proposal: tuple[int, ...] = ()  # its terms of the sums that are the group's settings
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Census:
             return bool(done)
         last = max(each.step for each in done)
         return all(each.done or each.witnessed < last for each in self.entries)
+
+    @property
+    def proposal(self) -> list[int]:
+        return [sum(each) for each in zip(*(e.proposal for e in self.entries), strict=True)]
 
     @property
     def aligned(self) -> bool:
@@ -127,7 +133,10 @@ def _count(group: Group, own: Entry, replica: Replica) -> Census:
     own = dataclasses.replace(own, pristine=replica.pristine)
     if replica.lineage is not None:
         own = dataclasses.replace(own, step=replica.state.step, lineage=replica.lineage)
-    entries = [Entry(*row) for row in messages.gather(group, dataclasses.astuple(own))]
+    *fields, proposal = dataclasses.astuple(own)
+    rows, count = messages.gather(group, [*fields, *proposal]), len(fields)
+    values: list[list[Any]] = [[*row[:count], tuple(row[count:])] for row in rows]
+    entries = [Entry(*each) for each in values]
     parts = replica.sharding.parts
     if len({each.data for each in entries}) > 1:
         parts = []  # they cannot be compared, and `take` will say why

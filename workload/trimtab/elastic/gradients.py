@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +56,20 @@ class Gradients:
         self._group: Group | None = None
         self._next = 0
         self._overlap = True
+        self._bucket_mib: int | None = None
+        self._square: Callable[[list[Tensor]], Tensor] | None = None
+        self._squares: list[Tensor] = []
         self._in_pass = self._last_pass = False
         self.spoilt = False
+
+    @property
+    def bucket_mib(self) -> int:
+        return self._bucket_mib or max(_BUCKET_BYTES // _MIB, 1)
+
+    def resize(self, bucket_mib: int | None) -> None:
+        """Between steps, and on all ranks alike, or their buckets would not pair up."""
+        if bucket_mib != self._bucket_mib:
+            self._bucket_mib, self._layout = bucket_mib, []
 
     def begin(self, group: Group) -> None:
         if (layout := self._survey()) != self._layout:  # layers may be frozen or thawed
@@ -70,12 +82,17 @@ class Gradients:
             bucket.awaited, bucket.sent = set(range(len(bucket.parameters))), False
         self._group, self._next, self.spoilt = group, 0, False
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        self._in_pass, self._last_pass = True, last
+    def backward(
+        self, loss: Tensor, last: bool, square: Callable[[list[Tensor]], Tensor] | None = None
+    ) -> list[Tensor]:
+        """With `square`, returns the terms of the squared norm of this rank's own gradient."""
+        self._in_pass, self._last_pass, self._square, self._squares = True, last, square, []
         try:
             loss.backward()
+            self._measure(self._buckets[self._next :])
         finally:
-            self._in_pass = False
+            self._in_pass, self._square = False, None
+        return self._squares
 
     def end(self) -> None:
         self._group = None
@@ -159,6 +176,7 @@ class Gradients:
     def _send_next(self) -> None:
         assert self._group
         bucket = self._buckets[self._next]
+        self._measure([bucket])
         for parameter, view, used in zip(bucket.parameters, bucket.views, bucket.used, strict=True):
             parameter.grad = None
             if not used:
@@ -170,6 +188,12 @@ class Gradients:
         bucket.sent = True
         self._next += 1
 
+    def _measure(self, buckets: list[_Bucket]) -> None:
+        if self._square and (
+            views := [v for b in buckets for v, used in zip(b.views, b.used, strict=True) if used]
+        ):
+            self._squares.append(self._square(views))
+
     def _partition(self, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
         filling: dict[tuple[torch.dtype, bool], tuple[list[nn.Parameter], int]] = {}
         limit = _FIRST_BUCKET_BYTES
@@ -180,7 +204,7 @@ class Gradients:
             size += self._sizes[parameter]
             if size >= limit:
                 yield members
-                limit = _BUCKET_BYTES
+                limit = self._bucket_mib * _MIB if self._bucket_mib else _BUCKET_BYTES
             else:
                 filling[kind] = members, size
         yield from (members for members, _ in filling.values())

@@ -18,6 +18,7 @@ from trimtab.comm.group import Group, Interrupted
 from trimtab.data import order
 from trimtab.elastic import census, placing, vote
 from trimtab.elastic.balance import Balance
+from trimtab.elastic.dials import ElasticDials
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.saving import Saver, new_nonce
 from trimtab.elastic.seating import Seating
@@ -25,15 +26,17 @@ from trimtab.elastic.vote import Ballot, Tally, Work
 from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
 from trimtab.protocol import Stage
-from trimtab.session.stopwatch import Stopwatch
 from trimtab.session.watch import Phase
+from trimtab.tuning.model import Arithmetic
+from trimtab.tuning.profiler import Activity, Profiler
 
 
 class Member:
     def __init__(
-        self, replica: Replica, batch_size: int, data_digest: int, checkpoint_path: str | None
+        self, replica: Replica, dials: ElasticDials, data_digest: int, checkpoint_path: str | None
     ) -> None:
-        self._replica, self._batch_size, self._data_digest = replica, batch_size, data_digest
+        self._replica, self._dials, self._data_digest = replica, dials, data_digest
+        self._batch_size = dials.loader.global_batch_size
         self.seating = Seating(replica.device, replica.sharding.width)
         self.session = session = self.seating.session
         self._saver = Saver(self.seating, replica, checkpoint_path)
@@ -48,12 +51,18 @@ class Member:
         self._balance, self._index = Balance(0, []), 0  # of this worker's replica
         self._seated = False  # it has not stood by since its last census
         self._joined = self._saved_for_sigterm = self._script_ended = False
-        self.stopwatch = Stopwatch(replica.device)
-        session.timing = self.stopwatch.read
+        weights = sum(n // p.element_size() for p, n in replica.sharding.whole_bytes().items())
+        arithmetic, loader = Arithmetic(replica.model, weights), dials.loader
+        self.profiler = Profiler(
+            session, replica.device, arithmetic, lambda: loader.meter, dials.describe
+        )
+        dials.share = lambda: max(self._balance.shares, default=0)
         replica.sharding.lockstep.waiting = self._waiting_for_replica
         if self.seating.elastic:
             session.announce(**replica.sharding.describe_device())
             worker.after_script(self._linger)
+        else:
+            session.await_plan()
         self.regroup()
         self._joined = True
 
@@ -96,6 +105,7 @@ class Member:
         chief = checkpoints if self.group.rank == 0 else None
         plan = session.plan.number if self.seating.elastic else 0
         gradients, peers = self._replica.gradients, self._replica.sharding.lockstep.group
+        self.profiler.enter(Activity.COMMUNICATION)
         used = gradients.send_rest()
         with session.watch.during(waiting=True):
             self.group.await_device()
@@ -104,6 +114,7 @@ class Member:
         work = Work(weight, loss, seconds, self._index, len(self._balance.shares), *place)
         rewire = bool(peers and peers.broken)
         new_sigterm = session.terminated and not self._saved_for_sigterm
+        pause, paused = self.profiler.pauses()
         ballot = Ballot(
             step=step,
             plan=plan,
@@ -115,13 +126,20 @@ class Member:
             halted=self.seating.halted,
             must_save=self.save_wanted or new_sigterm or step + 1 == self._total,
             saving=self._saver.busy,
+            pause=pause,
+            paused=paused,
             balance=self.group.rank == 0 and self.seating.elastic and session.knobs.balance,
             save_due=bool(chief and chief.due()),
             request=chief.requested() if chief else 0,
             nonce=new_nonce() if chief else 0,
         )
         with session.watch.during(waiting=True):
-            tally = vote.cast(self.group, ballot, work, used)
+            tally = vote.cast(self.group, ballot, work, used, self._propose(self.group))
+        self.profiler.enter(Activity.OPTIMIZER)
+        self.profiler.excuse(tally.sums.pause, tally.sums.paused)
+        self._dials.adopt(tally.proposal)
+        if tally.sums.redo:  # some rank will go on with smaller micro-batches
+            self.profiler.withdraw()
         if tally.sums.rewire:
             self._census = dataclasses.replace(self._census, rewire=True)
         return tally
@@ -130,7 +148,7 @@ class Member:
         self._replica.update(self.seating.plan.number, tally.used, factor)
         self.session.step = self._witnessed = self._replica.state.step
         self._agreed, self._calls = tally, 0
-        self.stopwatch.lap(self._balance.shares[self._index])
+        self.profiler.lap(self._balance.shares[self._index])
         self._balance.observe(tally.seconds if tally.sums.balance else None)
         self.session.watch.enter(Phase.BETWEEN)
 
@@ -172,11 +190,11 @@ class Member:
 
     @contextlib.contextmanager
     def _waiting_for_replica(self) -> Iterator[None]:
-        running = self.stopwatch.stop()
-        with self.session.watch.during(waiting=True):
+        with self.profiler.during(Activity.COMMUNICATION), self.session.watch.during(waiting=True):
             yield
-        if running:
-            self.stopwatch.start()
+
+    def _propose(self, group: Group) -> list[int]:
+        return self._dials.propose(self.session.knobs.settings if group.rank == 0 else None)
 
     def _carry_out_agreement(self) -> None:
         """Only now, so that what the script does after a commit is part of the state."""
@@ -187,7 +205,8 @@ class Member:
         # Without checkpoints, the last workers hold on for as long as a successor could come.
         stop = sums.halted or (sums.leaving == self.group.size and self._checkpoints)
         if stop or sums.must_save or ((sums.save_due or sums.request) and not sums.saving):
-            self._saver.save(self.group.rank, self.group.size, sums.nonce, sums.request)
+            with self.profiler.during(Activity.CHECKPOINT):
+                self._saver.save(self.group.rank, self.group.size, sums.nonce, sums.request)
             self.save_wanted = False
             self._saved_for_sigterm = self.session.terminated and bool(sums.leaving)
         if stop:
@@ -210,7 +229,9 @@ class Member:
             nonce=new_nonce(),
             stood_by=not self._seated,
             call=call,
+            proposal=tuple(self._propose(group)),
         )
+        self.profiler.withdraw()
         session.watch.enter(Phase.RESTORE, waiting=True)
         if replica.sharding.parts:
             replica.gradients.release()
@@ -222,7 +243,10 @@ class Member:
         self._saver.reports = group.rank == 0
         self._balance = Balance(self._batch_size, [len(ranks) for ranks in replicas])
         self._index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
-        self.stopwatch.reset(sum(p.numel() for part in replica.sharding.parts for p in part.cuts))
+        self._dials.adopt(taken.proposal)
+        held = sum(p.numel() for part in replica.sharding.parts for p in part.cuts)
+        self.profiler.stopwatch.reset(held)
+        self.profiler.width = len(replica.sharding.lockstep.ranks) or 1
         session.step, leader = replica.state.step, taken.leader == group.rank
         session.announce(stage=Stage.MEMBER, group=seating.plan.number, leader=leader)
         chief, wanted = taken.entries[0], any(each.wants_save for each in taken.entries)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import zlib
@@ -16,12 +17,15 @@ from trimtab.agent import worker
 from trimtab.data import order
 from trimtab.data.loader import Loader
 from trimtab.elastic import errands
+from trimtab.elastic.dials import ElasticDials
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.step import Step, Workshop
 from trimtab.parallel.sharding import Sharding
 from trimtab.parallel.splits import Split, VocabularySplit
+from trimtab.session.session import supervised
 from trimtab.session.watch import Phase
+from trimtab.tuning.profiler import Activity
 
 Result = TypeVar("Result")
 
@@ -67,14 +71,16 @@ def join(
         seed=seed,
         num_workers=num_workers,
         device=replica.device,
+        tunable=supervised(),
     )
     parts = [(part.name, part.units) for part in sharding.parts]
     digest = zlib.crc32(repr((len(dataset), global_batch_size, shuffle, seed, parts)).encode())
-    member = Member(replica, global_batch_size, digest, checkpoint_path and str(checkpoint_path))
+    dials = ElasticDials(replica, loader)
+    member = Member(replica, dials, digest, checkpoint_path and str(checkpoint_path))
     replicas = math.ceil(member.seating.full_size / sharding.width)
-    micro_batch_size = micro_batch_size or math.ceil(global_batch_size / replicas)
+    dials.own_micro_batch = micro_batch_size or math.ceil(global_batch_size / replicas)
     member.session.watch.enter(Phase.START)
-    return Run(Workshop(replica, member, loader, global_batch_size, micro_batch_size))
+    return Run(Workshop(replica, member, loader, global_batch_size, dials))
 
 
 class Run:
@@ -92,14 +98,21 @@ class Run:
 
     def steps(self, total: int) -> Iterator[Step]:
         """Offer steps until the job has committed `total`, counted from its very start."""
-        member, watch = self._shop.member, self._session.watch
+        member, dials, watch = self._shop.member, self._shop.dials, self._session.watch
+        member.profiler.withdraw()
         try:
             while member.reach_step(total):
                 plan, step = member.seating.plan.number, Step(self._shop)
+                afresh = dials.agreed != dials.settings or not member.profiler.read()
                 if self._stepped_in is None:
                     watch.enter(Phase.START)
                 else:
-                    watch.enter(Phase.STEP if self._stepped_in == plan else Phase.RESHAPED)
+                    same = self._stepped_in == plan and not afresh
+                    watch.enter(Phase.STEP if same else Phase.RESHAPED)
+                dials.apply()
+                if afresh:
+                    passes = math.ceil(len(member.share) / dials.micro_batch_size)
+                    member.profiler.restart(dials.loader.workers, passes)
                 yield step
                 if not step._entered:
                     raise RuntimeError("each step must be used as `with step:`")
@@ -119,7 +132,7 @@ class Run:
         shop = self._shop
         modes = [(module, module.training) for module in shop.replica.model.modules()]
         try:
-            with self._session.watch.during(Phase.EVALUATE), torch.no_grad():
+            with self._pausing(Phase.EVALUATE), torch.no_grad():
                 shop.replica.model.eval()
                 return errands.evaluate(shop.member, shop.replica, function)
         finally:
@@ -145,10 +158,15 @@ class Run:
                 copies[key] = value.detach().to("cpu", copy=True)
             return copies[key]
 
-        with self._session.watch.during(Phase.SAVE):
+        with self._pausing(Phase.SAVE):
             sharded = errands.collect(self._shop.member, self._shop.replica)
             weights = self._shop.replica.model.state_dict(keep_vars=True)
             return {name: copy(each) for name, each in weights.items()}
+
+    @contextlib.contextmanager
+    def _pausing(self, phase: Phase) -> Iterator[None]:
+        with self._session.watch.during(phase), self._shop.member.profiler.during(Activity.PAUSE):
+            yield
 
 
 def _width(asked: int | None) -> int:

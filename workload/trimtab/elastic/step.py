@@ -16,9 +16,11 @@ from torch import Tensor
 from trimtab.comm.group import Interrupted
 from trimtab.data import order
 from trimtab.data.loader import Loader
+from trimtab.elastic.dials import ElasticDials
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
 from trimtab.parallel.lockstep import Purpose
+from trimtab.tuning.profiler import Activity
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _DISCORD = (
@@ -39,7 +41,7 @@ class Workshop:
     member: Member
     loader: Loader
     global_batch_size: int
-    micro_batch_size: int
+    dials: ElasticDials
     suspect_step: int | None = None
 
 
@@ -59,7 +61,9 @@ class Step:
         self._shop, self._group = workshop, workshop.member.group
         self._share = workshop.member.share
         self._sizes: list[int] = []
-        self._lockstep = contextlib.ExitStack()
+        self._passes = contextlib.ExitStack()  # what holds until the last backward pass has ended
+        self._profiler = workshop.member.profiler
+        self._probe: tuple[list[Tensor], float] | None = None  # of the noise: squares, and weight
         self._began = 0.0
         self._doom: BaseException | None = None
         self._taken = 0
@@ -78,6 +82,7 @@ class Step:
             self._sizes = order.split(len(self._share), self._agree_on_micro_batch())
         except (Interrupted, _Redo) as cause:  # only `__exit__` can swallow it
             self._doom = cause
+        self._passes.enter_context(self._shop.dials.during_step())
         self._began = time.monotonic()
         return self
 
@@ -86,11 +91,12 @@ class Step:
         self._require_open("micro_batches")
         if self._taken:
             raise RuntimeError("micro_batches() can be read only once in a step")
-        for batch in self._shop.loader.read(self.number, self._share.start, self._sizes):
+        batches = self._shop.loader.read(self.number, self._share.start, self._sizes)
+        for batch in self._profiler.loading(batches):
             self._group.check()
             self._require_weighed()
             self._taken, self._unweighed = self._taken + 1, batch.size
-            self._shop.member.stopwatch.start()
+            self._profiler.enter(Activity.COMPUTE)
             yield batch.data
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
@@ -114,10 +120,14 @@ class Step:
             # The total weight is known only after the vote. This is it, unless weights are given.
             width = len(self._shop.replica.sharding.lockstep.ranks) or 1
             scaled = loss * (weight / self._shop.global_batch_size / width)
-            self._shop.replica.gradients.backward(scaled, last=self._taken == len(self._sizes))
+            self._profiler.inspect(loss)
+            square = self._shop.dials.noise.square if self._samples_noise() else None
+            last = self._taken == len(self._sizes)
+            if squares := self._shop.replica.gradients.backward(scaled, last, square):
+                self._probe = squares, weight
             self._weight += weight
             self._loss = self._loss + loss.detach().double().reshape(()) * weight
-        self._shop.member.stopwatch.stop()
+        self._profiler.enter(Activity.OTHER)
 
     def commit(self, max_grad_norm: float | None = None) -> None:
         """Agree on the step with all workers, clip, and step the optimizer and its schedulers."""
@@ -126,8 +136,8 @@ class Step:
             raise RuntimeError("commit() came before the last micro-batch; samples would be lost")
         self._require_weighed()
         shop, self._voted = self._shop, True
-        self._lockstep.close()
-        tally = shop.member.vote(self._weight, self._loss, self._began, redo=False)
+        self._passes.close()
+        tally = shop.member.vote(self._weight, self._loss, self._began, shop.dials.misapplied)
         if tally.sums.redo:
             raise _Redo
         total = tally.weight
@@ -140,6 +150,11 @@ class Step:
             self._redo_once(RuntimeError(_DISCORD))
         clip = 1.0 if max_grad_norm is None else min(max_grad_norm / (norm + _CLIP_EPSILON), 1.0)
         self._open = False
+        if self._probe:
+            (squares, weight), samples = self._probe, shop.global_batch_size
+            small = torch.stack(squares).sum().item() * (samples / weight) ** 2
+            shop.dials.noise.add(small, weight, norm * norm, total, samples)
+        shop.dials.ran(max(self._sizes, default=0))
         shop.member.commit(tally, scale * clip)
         self.committed, self.grad_norm = True, norm
         self.loss = tally.loss / total if total else math.nan
@@ -152,14 +167,13 @@ class Step:
     ) -> bool:
         shop, began_update, self._open = self._shop, not self._open, False
         error = self._doom or error
-        self._lockstep.close()
+        self._passes.close()
         try:
             if began_update:
                 return False
-            shop.member.stopwatch.stop()
+            self._profiler.enter(Activity.OTHER)
             shop.replica.restore_buffers()
-            too_large = isinstance(error, torch.OutOfMemoryError) and self._shrink_micro_batch()
-            if too_large or (isinstance(error, Interrupted) and self._only_replica_broke()):
+            if self._cure(error) or (isinstance(error, Interrupted) and self._only_replica_broke()):
                 if peers := shop.replica.sharding.lockstep.group:
                     peers.interrupt()  # they wait for this worker in the middle of a pass
                 shop.member.vote(0.0, 0.0, self._began, redo=True)
@@ -180,9 +194,16 @@ class Step:
         if sharding.parts:
             if shop.member.unsettled or shop.member.group is not self._group:
                 raise _Redo  # a fault struck in an evaluation after this step was offered
-            together = sharding.lockstep.together(Purpose.STEP, shop.micro_batch_size)
-            shop.micro_batch_size = self._lockstep.enter_context(together)
-        return shop.micro_batch_size
+            together = sharding.lockstep.together(Purpose.STEP, shop.dials.micro_batch_size)
+            return self._passes.enter_context(together)
+        return shop.dials.micro_batch_size
+
+    def _samples_noise(self) -> bool:
+        """From the first micro-batch that counts. A shard's gradient is only a term of one."""
+        shop = self._shop
+        if self._weight or shop.replica.sharding.parts or self._sizes == [shop.global_batch_size]:
+            return False
+        return shop.dials.noise.due(self.number, self._profiler.step_seconds)
 
     def _only_replica_broke(self) -> bool:
         """As it does when a peer runs out of memory. If the peer is dead, the vote will fail."""
@@ -207,9 +228,10 @@ class Step:
         self._shop.suspect_step = self.number
         raise _Redo
 
-    def _shrink_micro_batch(self) -> bool:
-        largest = max(self._sizes, default=1)
-        if largest == 1 or self._voted:
+    def _cure(self, error: BaseException | None) -> bool:
+        """Turn a knob so that the next try does not meet this error, if one can."""
+        if self._voted:
             return False
-        self._shop.micro_batch_size = math.ceil(largest / 2)
-        return True
+        if isinstance(error, torch.OutOfMemoryError):
+            return self._shop.dials.cure_memory(max(self._sizes, default=1))
+        return self._shop.dials.cure_recomputation(error)

@@ -6,6 +6,7 @@ It also carries whatever the ranks must agree on at this step boundary, so that 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from trimtab.comm.group import Group, Interrupted
 
 _DISCORD = 1e-4  # of the loss; a GPU's kernels need not give the same bits twice
+_REAL = "square", "pause", "paused"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Ballot:
     halted: int = 0  # the whole job is to stop
     must_save: int = 0
     saving: int = 0  # it is still writing the last checkpoint
+    pause: float = 0.0  # the seconds for which it has evaluated since the last vote
+    paused: float = 0.0  # whether it has
     # From rank 0 alone:
     balance: int = 0
     save_due: int = 0
@@ -59,15 +63,18 @@ class Tally:
     discord: bool  # the workers of some replica did not compute the same loss
     used: list[bool]  # for each parameter, whether any rank has a gradient for it
     common_plan: int | None  # the newest Plan, if all ranks hold the same
+    proposal: list[float]  # of settings
 
 
-def cast(group: Group, ballot: Ballot, work: Work, used: list[bool]) -> Tally:
+def cast(
+    group: Group, ballot: Ballot, work: Work, used: list[bool], proposal: Sequence[int]
+) -> Tally:
     """Send this rank's ballot after its gradients, and wait for both."""
     fields, first = vars(ballot), work.rank == 0
     rows = [[0.0] * 4 for _ in range(work.replicas)]  # weight, seconds, loss, discord
     if first:
         rows[work.replica][:2] = work.weight, work.seconds
-    values = [*itertools.chain(*rows), *fields.values(), *used]
+    values = [*itertools.chain(*rows), *fields.values(), *proposal, *used]
     box = torch.tensor(values, dtype=torch.float64, device=group.device)
     if first:
         box[4 * work.replica + 2] = work.loss
@@ -81,9 +88,8 @@ def cast(group: Group, ballot: Ballot, work: Work, used: list[bool]) -> Tally:
     counts = values[4 * work.replicas :]
     if counts[0] != ballot.step * group.size:
         raise Interrupted("the ranks disagree about the step")
-    sums = Ballot(
-        **{n: c if n == "square" else int(c) for n, c in zip(fields, counts, strict=False)}
-    )
+    sums = Ballot(**{n: c if n in _REAL else int(c) for n, c in zip(fields, counts, strict=False)})
+    rest = counts[len(fields) :]
     same_plan = group.size * sums.plan_squared == sums.plan**2
     return Tally(
         sums,
@@ -91,6 +97,7 @@ def cast(group: Group, ballot: Ballot, work: Work, used: list[bool]) -> Tally:
         sum(losses),
         seconds,
         discord=any(abs(e) > _DISCORD * abs(loss) for e, loss in zip(errors, losses, strict=True)),
-        used=[count > 0 for count in counts[len(fields) :]],
+        used=[count > 0 for count in rest[len(proposal) :]],
         common_plan=ballot.plan if same_plan else None,
+        proposal=rest[: len(proposal)],
     )

@@ -1,7 +1,6 @@
-"""Time the forward pass, which is all that is a rank's own: its backward pass waits for peers.
+"""Mark the waits for peers inside a pass, which the script's own loop hides.
 
-Some modules wait in their forward pass too, and hooks leave that out. They are there only while a
-pass is timed, so a model that is copied or pickled has none.
+The hooks are there only while a pass is timed, so a model that is copied or pickled has none.
 """
 
 from __future__ import annotations
@@ -10,16 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from trimtab.session.stopwatch import Stopwatch
+from trimtab.data.meter import tensors
+from trimtab.tuning.hooks import marker, time_backward
+from trimtab.tuning.profiler import Activity, Profiler
 
 
 class ForwardTimer:
-    def __init__(self, model: nn.Module, stopwatch: Stopwatch) -> None:
-        self._stopwatch, modules = stopwatch, list(model.modules())
+    def __init__(self, model: nn.Module, profiler: Profiler) -> None:
+        self._profiler, modules = profiler, list(model.modules())
         self._broadcasting = [
             each.module
             for each in modules
@@ -27,32 +28,56 @@ class ForwardTimer:
         ]
         self._gathering = [each for each in modules if hasattr(each, "set_requires_gradient_sync")]
         self._norms = [each for each in modules if isinstance(each, nn.SyncBatchNorm)]
-        self._start, self._stop = _hook(stopwatch.start), _hook(stopwatch.stop)
+        self._broadcast = marker(profiler, Activity.COMPUTE, past=Activity.COMMUNICATION)
+        self._wait = marker(profiler, Activity.COMMUNICATION)
+        self._compute = marker(profiler, Activity.COMPUTE)
+        self._backward = marker(profiler, Activity.BACKWARD)
         self._hooks: list[RemovableHandle] = []
 
     def start(self) -> None:
-        if not self._stopwatch.active:
-            return
-        hooks = self._hooks
-        for module in self._broadcasting:
-            hooks.append(module.register_forward_pre_hook(self._start))
-        for module in self._gathering:  # on both sides of the hook in which FSDP2 gathers
-            hooks.append(module.register_forward_pre_hook(self._stop, prepend=True))
-            hooks.append(module.register_forward_pre_hook(self._start))
-        for module in self._norms:
-            hooks.append(module.register_forward_pre_hook(self._stop))
-            hooks.append(module.register_forward_hook(self._start))
-        self._stopwatch.start()
+        if self._profiler.active:
+            self._attach()
+        self._profiler.enter(Activity.COMPUTE)
+
+    def backward(self, loss: Tensor) -> None:
+        self._detach()
+        time_backward(self._profiler, loss)
 
     def stop(self) -> None:
-        self._stopwatch.stop()
+        self._detach()
+        self._profiler.enter(Activity.OTHER)
+
+    def _attach(self) -> None:
+        hooks = self._hooks
+        for module in self._broadcasting:
+            hooks.append(module.register_forward_pre_hook(self._broadcast))
+        # On both sides of FSDP2's own hooks. It gathers before a module's forward pass, again when
+        # the gradient of its output is ready, and scatters when that of its input is.
+        outside, inside = _hook(self._wait, self._backward), _hook(self._compute, self._wait)
+        for module in self._gathering:
+            hooks.append(module.register_forward_pre_hook(outside, prepend=True))
+            hooks.append(module.register_forward_pre_hook(inside))
+            hooks.append(module.register_forward_hook(_hook(None, self._wait), prepend=True))
+            hooks.append(module.register_forward_hook(_hook(None, self._backward)))
+        for module in self._norms:
+            hooks.append(module.register_forward_pre_hook(self._wait))
+            hooks.append(module.register_forward_hook(self._compute))
+
+    def _detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
 
-def _hook(action: Callable[[], object]) -> Callable[..., None]:
-    def hook(*_: Any) -> None:
-        if not torch.compiler.is_compiling():  # it must break no graph
-            action()
+def _hook(now: Callable[[], None] | None, on_gradient: Callable[..., None]) -> Callable[..., None]:
+    """For a module's inputs or, as a forward hook, its output."""
+
+    def hook(*arguments: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if now:
+            now()
+        # A leaf would keep its hook for ever.
+        if (first := next((t for t in tensors(arguments[-1]) if t.grad_fn), None)) is not None:
+            first.register_hook(on_gradient)
 
     return hook

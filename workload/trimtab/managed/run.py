@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import secrets
 import signal
@@ -17,13 +18,17 @@ from trimtab.checkpoint.folder import CheckpointError
 from trimtab.data import order
 from trimtab.data.loader import Loader
 from trimtab.managed.forward import ForwardTimer
+from trimtab.managed.noise import NoiseProbe
 from trimtab.managed.peers import Peers
-from trimtab.managed.step import Feed, Step
+from trimtab.managed.step import Feed, Instruments, Step
 from trimtab.protocol import Level
-from trimtab.session.session import Session
-from trimtab.session.stopwatch import Stopwatch
+from trimtab.session.session import Session, supervised
 from trimtab.session.watch import Phase
 from trimtab.state import TrainingState
+from trimtab.tuning.dials import Dials
+from trimtab.tuning.hooks import time_optimizer
+from trimtab.tuning.model import Arithmetic
+from trimtab.tuning.profiler import Activity, Profiler
 
 
 def manage(
@@ -59,6 +64,7 @@ def manage(
         seed=seed,
         num_workers=num_workers,
         device=next(model.parameters()).device,
+        tunable=supervised(),
     )
     session = Session(Level.MANAGED)
     path = session.checkpoint_path or checkpoint_path
@@ -69,7 +75,8 @@ def manage(
             "micro_batch_size and checkpoint_path"
         )
     checkpoints = Checkpointer(os.fspath(path), lambda: session.knobs) if path else None
-    return Run(model, training_state, Feed(loader, peers, micro_batch_size), session, checkpoints)
+    feed = Feed(loader, peers, Dials(model, loader, micro_batch_size))
+    return Run(model, optimizer, training_state, feed, session, checkpoints)
 
 
 class Run:
@@ -78,6 +85,7 @@ class Run:
     def __init__(
         self,
         model: nn.Module,
+        optimizer: torch.optim.Optimizer,
         state: TrainingState,
         feed: Feed,
         session: Session,
@@ -87,9 +95,14 @@ class Run:
         self._session, self._watch, self._checkpoints = session, session.watch, checkpoints
         self._plan, self._nonce = self._peers.broadcast([session.worker.born, secrets.randbits(64)])
         self._save_wanted = self._unsaved = False
-        self._stopwatch = Stopwatch(feed.loader.device)
-        self._timer = ForwardTimer(model, self._stopwatch)
-        session.timing = self._stopwatch.read
+        self._dials, loader = feed.dials, feed.loader
+        self._dials.share = lambda: math.ceil(loader.global_batch_size / feed.peers.world)
+        self._profiler = profiler = Profiler(
+            session, loader.device, Arithmetic(model), lambda: loader.meter, self._dials.describe
+        )
+        time_optimizer(profiler, optimizer)
+        noise = NoiseProbe(model, self._dials.noise, loader.global_batch_size)
+        self._instruments = Instruments(self._watch, profiler, ForwardTimer(model, profiler), noise)
         if checkpoints:
             if self.is_leader:
                 session.saves = checkpoints.saves
@@ -99,6 +112,7 @@ class Run:
         self._watch.enter(Phase.START)
         session.step = state.step
         session.announce(leader=self.is_leader)
+        session.await_plan()
 
     @property
     def is_leader(self) -> bool:
@@ -110,18 +124,23 @@ class Run:
         A step counts once the loop's body has ended. On SIGTERM this saves, and exits with 143.
         """
         phase, step = Phase.START, None
-        samples = sum(size or 1 for size in self._feed.sizes()[self._peers.rank])  # with stand-ins
         try:
             while self._cross_boundary(last=self._state.step >= total):
+                if self._dials.agreed != self._dials.settings and step:
+                    phase = Phase.RESHAPED
                 self._watch.enter(phase)
-                step = Step(self._state.step, self._feed, self._model, self._watch, self._timer)
+                if self._dials.apply() or not step:
+                    sizes = self._feed.sizes()
+                    self._profiler.restart(self._feed.loader.workers, len(sizes[0]))
+                step = Step(self._state.step, self._feed, self._model, self._instruments)
                 yield step
                 if not step._finished:
                     raise RuntimeError(
                         "a step ended before its last micro-batch: samples were lost"
                     )
                 self._session.step = self._state.step = step.number + 1
-                self._stopwatch.lap(samples)
+                self._dials.ran(sizes[0][0])
+                self._profiler.lap(sum(n or 1 for n in sizes[self._peers.rank]))  # with stand-ins
                 phase, self._unsaved = Phase.STEP, True
         finally:
             if self._checkpoints and step and step._started and not step._finished:
@@ -134,9 +153,11 @@ class Run:
             raise RuntimeError("there is nowhere to save: set checkpoint_path or checkpoint.path")
         self._save_wanted = True
 
-    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
         """A block that may take longer than `hangTimeout`."""
-        return self._watch.during(Phase.EVALUATE)
+        with self._watch.during(Phase.EVALUATE), self._profiler.during(Activity.PAUSE):
+            yield
 
     def _require_shared_storage(self, checkpoints: Checkpointer) -> None:
         if not self._peers.broadcast(self.is_leader and checkpoints.mark(self._nonce)):
@@ -164,15 +185,23 @@ class Run:
             checkpoints.load(folder, self._state)
 
     def _cross_boundary(self, last: bool) -> bool:
-        """Agree on whether to save and whether to stop, and do so. True to train on."""
+        """Agree on settings, on whether to save and on whether to stop. True to train on."""
         checkpoints, peers = self._checkpoints, self._peers
+        dials, profiler = self._dials, self._profiler
         chief = checkpoints if self.is_leader else None
         wanted, self._save_wanted = self._save_wanted or bool(chief and chief.due()), False
         self._watch.enter(Phase.BETWEEN, waiting=True)
         votes = [self._session.terminated, wanted, chief.requested() if chief else 0]
-        terminated, askers, request = map(int, peers.add(votes))
-        leaving = last or terminated
-        if checkpoints and (askers or request or (leaving and self._unsaved)):
+        proposal = dials.propose(self._session.knobs.settings if self.is_leader else None)
+        profiler.enter(Activity.COMMUNICATION)
+        sums = peers.add([*votes, *profiler.pauses(), *proposal])
+        terminated, askers, request = map(int, sums[:3])
+        profiler.excuse(*sums[3:5])
+        dials.adopt(sums[5:])
+        # Only a restart cures a lack of memory in the script's own loop, so it must lose nothing.
+        settle = last or terminated or self._is_about_to_grow()
+        if checkpoints and (askers or request or (settle and self._unsaved)):
+            profiler.enter(Activity.CHECKPOINT)
             self._watch.enter(Phase.SAVE)
             checkpoints.save(
                 self._state.capture(),
@@ -183,11 +212,18 @@ class Run:
                 request=request,
             )
             self._unsaved = False
-        if checkpoints and leaving:
+        if checkpoints and settle:
             self._watch.enter(Phase.SAVE)
             checkpoints.wait()
             self._session.announce()
             peers.add([0])  # or the first rank to exit would get the others killed as they write
         if terminated:
             raise SystemExit(128 + signal.SIGTERM)
+        profiler.enter(Activity.OTHER)
         return not last
+
+    def _is_about_to_grow(self) -> bool:
+        """Whether the next step's micro-batches are larger than any that have run."""
+        dials = self._dials
+        size = dials.agreed.micro_batch_size or dials.own_micro_batch
+        return dials.agreed != dials.settings and dials.grows(self._feed.sizes(size)[0][0])

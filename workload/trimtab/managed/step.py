@@ -22,8 +22,11 @@ from torch import Tensor, nn
 from trimtab.data import order
 from trimtab.data.loader import Loader
 from trimtab.managed.forward import ForwardTimer
+from trimtab.managed.noise import NoiseProbe
 from trimtab.managed.peers import Peers
 from trimtab.session.watch import Phase, Watch
+from trimtab.tuning.dials import Dials
+from trimtab.tuning.profiler import Activity, Profiler
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,12 @@ class Feed:
 
     loader: Loader
     peers: Peers
-    micro_batch_size: int | None
+    dials: Dials
 
-    def sizes(self) -> list[list[int]]:
+    def sizes(self, micro_batch_size: int | None = None) -> list[list[int]]:
         """By rank, padded with zeros to one length."""
         shares = order.shares(self.loader.global_batch_size, self.peers.world)
-        count = math.ceil(shares[0] / (self.micro_batch_size or shares[0]))
+        count = math.ceil(shares[0] / (micro_batch_size or self.dials.micro_batch_size))
         return [order.shares(share, count) for share in shares]
 
     def load(self, step: int, rank: int) -> Iterator[Any]:
@@ -46,15 +49,24 @@ class Feed:
             yield from (batch.data for batch in batches)
 
 
+@dataclass(frozen=True)
+class Instruments:
+    watch: Watch
+    profiler: Profiler
+    timer: ForwardTimer
+    noise: NoiseProbe
+
+
 class Step:
     number: int
     """Counted from 0."""
 
-    def __init__(
-        self, number: int, feed: Feed, model: nn.Module, watch: Watch, timer: ForwardTimer
-    ) -> None:
+    def __init__(self, number: int, feed: Feed, model: nn.Module, instruments: Instruments) -> None:
         self.number = number
-        self._feed, self._model, self._watch, self._timer = feed, model, watch, timer
+        self._feed, self._model, self._watch = feed, model, instruments.watch
+        self._profiler, self._timer = instruments.profiler, instruments.timer
+        self._noise = instruments.noise
+        self._first = self._last = False
         self._factor: float | None = None  # of the micro-batch in hand
         self._started = self._scaled = self._finished = False
 
@@ -71,13 +83,16 @@ class Step:
         batches: Iterator[Any] = self._feed.load(self.number, peers.rank)
         weights = [[float(size) for size in sizes] for sizes in self._feed.sizes()]
         if weigh:
-            loaded = list(batches)
+            loaded = list(self._profiler.loading(batches))
             batches, weights = iter(loaded), self._gather(map(weigh, loaded), len(weights[0]))
         total, own = sum(map(sum, weights)), weights[peers.rank]
+        self._noise.begin(self.number, self._profiler.step_seconds, own, total)
         for index, weight in enumerate(own):
+            self._profiler.enter(Activity.DATA)
             batch = next(batches, None)
             self._factor, self._scaled = weight * peers.world / (total or 1), False
-            with self._synchronising(index == len(own) - 1):
+            self._first, self._last = index == 0, index == len(own) - 1
+            with self._synchronising(self._last):
                 batch = batch if weight else self._stand_in(weights)
                 self._timer.start()
                 try:
@@ -87,22 +102,26 @@ class Step:
             if not self._scaled:
                 raise RuntimeError("each micro-batch's loss must go through step.scale()")
         self._factor, self._finished = None, True
+        self._noise.end()
         self._watch.enter(Phase.BETWEEN)
 
     def scale(self, loss: Tensor) -> Tensor:
         """Turn the current micro-batch's mean loss into the one to call `backward` on."""
         if self._factor is None:
             raise RuntimeError("step.scale() belongs inside the loop over step.micro_batches()")
-        self._scaled = True
-        self._timer.stop()
-        return loss * self._factor
+        self._scaled, scaled = True, loss * self._factor
+        self._feed.dials.watch_norms()
+        self._timer.backward(scaled)
+        self._noise.watch(scaled, self._factor, self._first, self._last)
+        return scaled
 
     def _gather(self, own: Iterable[float | Tensor], count: int) -> list[list[float]]:
         peers = self._feed.peers
         table = [0.0] * (peers.world * count)
         for index, weight in enumerate(own, peers.rank * count):
             table[index] = float(weight)
-        table = peers.add(table)
+        with self._profiler.during(Activity.COMMUNICATION):
+            table = peers.add(table)
         for weight in table:
             if not 0 <= weight < math.inf:
                 raise ValueError(f"a weight must be a finite number, 0 or more, not {weight}")

@@ -77,6 +77,11 @@ class Lockstep:
             messages.start_gather(self.group, [Purpose.END, 0, 0])
 
     @property
+    def diverged(self) -> bool:
+        """Whether the pass is between a column layer and its row layer."""
+        return self._diverged
+
+    @property
     def peers(self) -> Group:
         if not (self._active and self.group):
             raise RuntimeError(

@@ -15,9 +15,16 @@ from typing import Any
 from trimtab import protocol
 from trimtab.agent import environment, messages
 from trimtab.protocol import Knobs, Level, Plan, Saves, Stage, Timing, WorkerReport
+from trimtab.protocol.tuning import Profile
 from trimtab.session.watch import Watch
 
 _BEAT_SECONDS = 0.2
+_FIRST_PLAN_SECONDS = 30.0
+
+
+def supervised() -> bool:
+    """Whether this process has an agent."""
+    return messages.PLAN_VARIABLE in os.environ
 
 
 class Session:
@@ -25,19 +32,20 @@ class Session:
         self, level: Level, on_plan: Callable[[Plan], None] = lambda _: None, store_port: int = 0
     ) -> None:
         """`on_plan` is called on another thread, so that it can interrupt the training one."""
-        self.supervised = messages.PLAN_VARIABLE in os.environ
+        self.supervised = supervised()
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.plan = Plan(0)
         self.watch = Watch()
         self.step: int | None = None  # steps committed; sent with the next beat
         self.saves: Callable[[], Saves | None] = lambda: None
         self.timing: Callable[[], Timing | None] = lambda: None
+        self.profile: Callable[[], Profile | None] = lambda: None
         self.terminated = False  # by SIGTERM
         born = int(os.environ.get(messages.PLAN_VARIABLE, 0))
         gpu = _visible_gpu(self.local_rank)
         self.worker = WorkerReport(Stage.STANDBY, born=born, store_port=store_port, gpu=gpu)
         self._level, self._on_plan = level, on_plan
-        self._news = threading.Event()
+        self._news, self._planned = threading.Event(), threading.Event()
         self._sending = threading.Lock()
         self._agent = messages.connect() if self.supervised else None
         self._catch_sigterm()
@@ -56,6 +64,11 @@ class Session:
         """Change fields of this worker's report, and send it at once."""
         self.worker = dataclasses.replace(self.worker, **changes)
         self._beat()
+
+    def await_plan(self) -> None:
+        """Wait for the agent's first answer, so that no step is taken without the job's knobs."""
+        if self.supervised:
+            self._planned.wait(_FIRST_PLAN_SECONDS)
 
     def wait_for_news(self) -> None:
         """Return on a new Plan, and soon in any case: a signal handler cannot take a lock."""
@@ -93,6 +106,7 @@ class Session:
                     self.step,
                     self.saves(),
                     self.timing(),
+                    self.profile(),
                 )
                 self._agent.sendall(protocol.encode(beat))
         return min(due, _BEAT_SECONDS)
@@ -112,6 +126,7 @@ class Session:
                     self.plan = plan = protocol.decode(lines[-1], Plan)
                     self.watch.timeout = plan.knobs.hang_timeout
                     self._on_plan(plan)
+                    self._planned.set()
                     self._news.set()
 
 

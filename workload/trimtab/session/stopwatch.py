@@ -51,21 +51,19 @@ class Stopwatch:
     def read(self) -> Timing | None:
         return self._timing if self._clock() < self._fresh_until else None
 
-    def start(self) -> None:
-        """If it runs already, the time so far does not count."""
+    def start(self, mark: Any = None) -> None:
+        """If it runs already, the time so far does not count. `mark` is one made just now."""
         if self.active:
-            self._started = self._mark()
+            self._started = mark or self._mark()
 
-    def stop(self) -> bool:
-        """Returns whether it was running."""
+    def stop(self, mark: Any = None) -> None:
         started, self._started = self._started, None
-        if started is None:
-            return False
-        if not self._cuda:
-            self._seconds += self._clock() - started
-        elif ended := self._mark():
+        if started is None or not (ended := mark or self._mark()):
+            return
+        if self._cuda:
             self._events.append((started, ended))
-        return True
+        else:
+            self._seconds += ended - started
 
     def lap(self, samples: int) -> None:
         """A step has ended, in which this worker computed on so many samples."""
@@ -106,13 +104,15 @@ class Stopwatch:
         )
 
     def _mark(self) -> Any:
-        if not self._cuda:
-            return self._clock()
-        if torch.cuda.is_current_stream_capturing():  # an event in a graph cannot be read
-            return None
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        return record_event(self._device) if self._cuda else self._clock()
+
+
+def record_event(device: torch.device) -> Any:
+    if torch.cuda.is_current_stream_capturing():  # an event in a graph cannot be read
+        return None
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
 
 
 def _brief(value: float) -> float:

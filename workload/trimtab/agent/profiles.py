@@ -1,0 +1,85 @@
+"""Merge the Profiles of a pod's workers into the one that its report has room for."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from trimtab.protocol.tuning import MAX_SPLITS, MILESTONES, Loading, Profile, Settings, Split
+
+Number = TypeVar("Number", int, bool)
+
+_LARGEST = 9e18  # that the protocol carries
+
+
+def merge(profiles: Mapping[int, Profile | None]) -> Profile | None:
+    """Takes the seated workers', by local rank. None unless all have one of the same revision."""
+    known = {local: each for local, each in sorted(profiles.items()) if each}
+    every = list(known.values())
+    if len(known) < len(profiles) or len({each.settings.revision for each in every}) != 1:
+        return None
+    splits = {local: each.splits[0] for local, each in known.items() if each.splits}
+    count = min(max(splits, default=-1) + 1, MAX_SPLITS)
+    noise = [each.noise_scale for each in every if each.noise_scale is not None]
+    return dataclasses.replace(
+        min(every, key=lambda each: each.spans),  # ranks step together, so one's times will do
+        settings=_settings([each.settings for each in every]),
+        splits=tuple(splits.get(local, Split()) for local in range(count)),
+        loading=_loading([each.loading for each in every]),
+        share=max(each.share for each in every),
+        largest_micro_batch=min(each.largest_micro_batch for each in every),
+        too_large=min((each.too_large for each in every if each.too_large), default=None),
+        tokens=_total(each.tokens for each in every),
+        flops=_total(each.flops for each in every),
+        full_precision=any(each.full_precision for each in every),
+        noise_scale=statistics.median(noise) if noise else None,
+    )
+
+
+class Mark:
+    """Counts the times that a pod's profile has had news for a trial."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._news: tuple[int, int | None, int] | None = None
+
+    def of(self, profile: Profile | None) -> int:
+        if profile:
+            stage = bisect.bisect_right(MILESTONES, profile.spans)
+            news = profile.settings.revision, profile.too_large, stage
+            self._count, self._news = self._count + (news != self._news), news
+        return self._count
+
+
+def _settings(every: list[Settings]) -> Settings:
+    return Settings(
+        every[0].revision,
+        _least([each.loader_workers for each in every]),
+        _least([each.prefetch for each in every]),
+        _least([each.micro_batch_size for each in every]),
+        _least([each.activation_checkpointing for each in every]),
+        _least([each.bucket_mib for each in every]),
+    )
+
+
+def _least(values: list[Number | None]) -> Number | None:
+    """A knob that one worker lacks cannot be turned."""
+    known = [each for each in values if each is not None]
+    return min(known) if len(known) == len(values) else None
+
+
+def _loading(every: list[Loading]) -> Loading:
+    return Loading(
+        fetch_seconds=max(each.fetch_seconds for each in every),
+        cpu_seconds=max(each.cpu_seconds for each in every),
+        cpus=min(each.cpus for each in every),
+        most_workers=min(each.most_workers for each in every),
+        most_samples=min(each.most_samples for each in every),
+    )
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    return min(sum(each or 0.0 for each in values), _LARGEST) or None

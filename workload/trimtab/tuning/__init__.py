@@ -1,0 +1,1 @@
+"""The workers' side of tuning: measure steps, and apply the settings that the operator chose."""

@@ -1,0 +1,53 @@
+"""Predict the largest micro-batch that fits, from the peak so far. It errs on the small side.
+
+All memory above what a worker holds between steps is taken to grow with the micro-batch.
+"""
+
+from __future__ import annotations
+
+import resource
+from pathlib import Path
+
+import torch
+
+from trimtab.data.room import Room
+
+_MOST_GROWTH = 16  # times the largest that has run: a small peak says little
+_GPU_SHARE = 0.8  # of the free memory; the rest is for fragmentation and for longer samples
+_CPU_SHARE = 0.5  # the loader grows into the same memory, and to run out of it is fatal
+
+
+class Memory:
+    def __init__(self, device: torch.device) -> None:
+        """Make it before the first step."""
+        self._device, self._cuda = device, device.type == "cuda"
+        self._peak = 0  # the script may reset CUDA's
+        self._resident = 0 if self._cuda else _resident_bytes()
+
+    def largest(self, ran: int) -> int:
+        """Call it between steps. `ran` is the largest micro-batch that has run."""
+        base, room = self._measure_gpu() if self._cuda else self._measure_cpu()
+        if self._peak <= base or room <= 0:
+            return ran
+        return min(ran + int(ran * room / (self._peak - base)), _MOST_GROWTH * ran)
+
+    def _measure_gpu(self) -> tuple[int, float]:
+        stats = torch.cuda.memory_stats(self._device)
+        self._peak = max(self._peak, stats["allocated_bytes.all.peak"])
+        free, _ = torch.cuda.mem_get_info(self._device)
+        usable = free + stats["reserved_bytes.all.current"]
+        return stats["allocated_bytes.all.current"], _GPU_SHARE * (usable - self._peak)
+
+    def _measure_cpu(self) -> tuple[int, float]:
+        """malloc keeps what a step has freed, so the base is the size before the first step."""
+        resident = _resident_bytes()
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._peak = max(peak, resident, self._resident + 1)
+        return self._resident, _CPU_SHARE * (Room.measure().memory + resident - self._peak)
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    except OSError:
+        return 0
