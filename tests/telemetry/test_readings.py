@@ -163,6 +163,11 @@ def test_story(readings, node):
     assert [fault.key for fault in readings[node].faults] == STORIES[node][1]
 
 
+def test_an_xid_shows_as_soon_as_it_is_scraped(url):
+    reading = read(PrometheusSettings(url=url), {"xid-young-exporter": Node()}, at=NOW - 2)
+    assert [fault.key for fault in reading["xid-young-exporter"].faults] == ["G/xid=79"]
+
+
 def test_only_existing_nodes_that_report_now_have_a_reading(readings):
     assert readings.keys() == STORIES.keys()
 

@@ -43,13 +43,16 @@ def look(
     nodes = _worth_counting(present, capacities)
     series = [labels for node in nodes for labels in present[node].values()]
     recent = queries.samples(_SIGNS, windows.reach(persistence), among(series, WHERE))
-    asked = {m.signal: m.history(queries, overview.troubled[m]) for m in xid.METRICS}
+    asked = {}
+    for m in xid.METRICS:
+        asked[m.signal], asked[f"{m.signal} now"] = m.history(queries, overview.troubled[m])
     asked |= {"day": _seen_in_a_day(queries, series)} | {each: each for each in recent}
     answers = prometheus.query_all(asked, at)
 
     pasts: defaultdict[str, Past] = defaultdict(Past)
     for metric in xid.METRICS:
-        for (exporter, name), own in _by_gpu(answers[metric.signal], directory).items():
+        moments = [*answers[metric.signal], *answers[f"{metric.signal} now"]]
+        for (exporter, name), own in _by_gpu(moments, directory).items():
             codes, others = metric.replay(own), pasts[exporter.node].xids.get(name, Xids())
             # An exporter that is gone cannot say whether the GPU has been reset since.
             fresh = codes.fresh if exporter in overview.exporters else frozenset()

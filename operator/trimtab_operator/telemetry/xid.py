@@ -16,7 +16,7 @@ from trimtab_operator.telemetry.promql import DEVICE, Queries, among, either
 from trimtab_operator.telemetry.table import LOWEST_BLANK, Subject
 
 WINDOW = "15m"
-STEP = "5s"  # the longest that a scraped code goes unseen
+STEP = "5s"  # a code that shows for less may go unseen
 
 _BY = ",".join((*PLACE, *DEVICE[Subject.GPU]))
 
@@ -36,9 +36,10 @@ class XidMetric:
     def is_troubled(self, screened: Series) -> bool:
         return screened.value[1] >= (min(FATAL_XIDS) if self.sticky else 1)
 
-    def history(self, queries: Queries, troubled: Sequence[Labels]) -> str:
+    def history(self, queries: Queries, troubled: Sequence[Labels]) -> tuple[str, str]:
         """PromQL for the moments at which these GPUs showed each code (labelled `xid`), and at
-        which they were reported at all (unlabelled)."""
+        which they were reported at all (unlabelled). A subquery's steps stop short of now, so a
+        second query is for that moment."""
         only = among(troubled, (*NODE_LABELS, "instance", "UUID"))
         own = either(queries.selectors([self.signal], only))
         if self.sticky:
@@ -46,14 +47,15 @@ class XidMetric:
         else:
             shown = f"count by ({_BY},xid) (({own}) > 0 < {LOWEST_BLANK})"
         anything = either(queries.selectors(["temperature", self.signal], only))
-        return f"({shown} or count by ({_BY}) ({anything}))[{WINDOW}:{STEP}]"
+        now = f"{shown} or count by ({_BY}) ({anything})"
+        return f"({now})[{WINDOW}:{STEP}]", now
 
     def replay(self, history: Iterable[Series]) -> Xids:
         """Walk through one GPU's history, as one exporter told it."""
         moments: defaultdict[float, set[str]] = defaultdict(set)
         for series in history:
             label = {series.labels["xid"]} if "xid" in series.labels else set()
-            for time, _ in series.values:
+            for time, _ in series.values or [series.value]:
                 moments[time] |= label
         seen: set[int] = set()
         fresh: set[int] = set()
