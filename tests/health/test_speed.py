@@ -15,6 +15,7 @@ FAULTS = {
     "flickering beside the cap": {**THROTTLED, "throttled": over(1, 0, 1), "capped": 0.3},
     "power brake": {**THROTTLED, "temperature": 50},
     "heat with no flag": {**THROTTLED, **DEFAULT_COUNTERS, "throttled": 0},
+    "heat far from the sensor": {**STUCK, **DEFAULT_COUNTERS, "temperature": 78},
     "stuck clock": STUCK,
 }
 

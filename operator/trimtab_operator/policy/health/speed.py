@@ -21,7 +21,7 @@ FLAT_OUT = 0.8  # activity; with less, a GPU may have lowered its own clock to s
 CAPPED_SHARE = 0.1
 AT_LIMIT = 0.9
 HOTTER_CELSIUS = 10
-MORE_POWER = 1.05
+MORE_POWER, LESS_POWER = 1.05, 0.9
 UNDERUSED_SHARE = 0.5  # of the peers' SM activity
 
 
@@ -116,7 +116,10 @@ def _cause(gpu: Gpu, group: Group[Gpu], clocks: Norm, same_work: bool) -> tuple[
     hungrier = power is not None and _mean(gpu.power) > MORE_POWER * power
     if _mean(gpu.capped) >= CAPPED_SHARE:
         return Grade.EXCUSED, ""
-    if _is_hot(gpu) and heat and _mean(gpu.temperature) >= heat + HOTTER_CELSIUS and not hungrier:
+    # Not every sensor is where the heat is. But a power limit would leave it cooler, not hotter.
+    frugal = power is not None and 0 < _mean(gpu.power) <= LESS_POWER * power
+    hotter = heat is not None and _mean(gpu.temperature) >= heat + HOTTER_CELSIUS
+    if hotter and not hungrier and (_is_hot(gpu) or (frugal and not gpu.power_limit)):
         degrees = f"{_mean(gpu.temperature):.0f} °C against {heat:.0f}"
         return Grade.FAULT, f"It ran at {degrees}, which points to thermal throttling."
     own = _mean(gpu.power_limit)
