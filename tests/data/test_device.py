@@ -1,4 +1,7 @@
+import time
 from collections import namedtuple
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,3 +42,76 @@ def test_tensors_reach_a_gpu():
     for before, after in zip(batch, moved(batch, "cuda"), strict=True):
         assert after.is_cuda
         assert after.tolist() == before.tolist()
+
+
+class Gpu:
+    """Stands in for torch.cuda's streams and for the copy, and notes what is asked of them."""
+
+    def __init__(self, monkeypatch):
+        self.calls, self.current, self.full = [], "compute", False
+        monkeypatch.setattr(torch.cuda, "Stream", lambda _: self)
+        monkeypatch.setattr(torch.cuda, "stream", self.on_side_stream)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: self)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self.pinned(tensor))
+        monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, _: self.note("keep", t.item()))
+
+    def note(self, call, value):
+        self.calls.append((self.current, call, value))
+
+    @contextmanager
+    def on_side_stream(self, _):
+        self.current = "side"
+        try:
+            yield
+        finally:
+            self.current = "compute"
+
+    def pinned(self, tensor):
+        def to(device, non_blocking):
+            assert (device.type, non_blocking) == ("cuda", True)
+            if self.full:
+                raise torch.cuda.OutOfMemoryError
+            self.note("copy", tensor.item())
+            self.copied = tensor.item()
+            return tensor + 100
+
+        return SimpleNamespace(to=to)
+
+    def record_event(self):
+        return self.copied
+
+    def wait_event(self, event):
+        self.note("wait", event)
+
+
+def train(gpu, loader, step):
+    """One step of two micro-batches. Workers have the next step's ready before it ends."""
+    gpu.calls.clear()
+    for batch in loader.micro_batches(step, 0, 1, 1):
+        gpu.note("use", batch.data["x"].item())
+        while (
+            batch.data["x"] % 2 and loader._supply.peek(range(2 * step + 2, 2 * step + 3)) is None
+        ):
+            time.sleep(0.01)
+    return gpu.calls
+
+
+def arrival(value):
+    return [("compute", "wait", value), *(("compute", c, value + 100) for c in ("keep", "use"))]
+
+
+def test_copies_run_on_a_side_stream_and_the_next_steps_begins_early(make_loader, monkeypatch):
+    dataset = [{"x": torch.tensor(index)} for index in range(50)]
+    loader = make_loader(dataset, 2, shuffle=False, num_workers=1, device="cuda")
+    gpu = Gpu(monkeypatch)
+    copy = [("side", "copy", value) for value in range(50)]
+    assert train(gpu, loader, 0) == [copy[0], *arrival(0), copy[1], *arrival(1), copy[2]]
+    assert train(gpu, loader, 1) == [*arrival(2), copy[3], *arrival(3), copy[4]]
+    assert train(gpu, loader, 1)[:4] == [copy[2], *arrival(2)]  # A step that is done again.
+
+    for _ in loader.micro_batches(2, 0, 2, 1):
+        while loader._supply.peek(range(6, 7)) is None:
+            time.sleep(0.01)
+        gpu.full = True  # No room to look ahead is no error.
+    gpu.full = False
+    assert train(gpu, loader, 3)[:4] == [copy[6], *arrival(6)]

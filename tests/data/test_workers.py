@@ -1,6 +1,5 @@
 """The loader's processes, for real."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -34,18 +33,19 @@ def gone(pid):
 
 
 def children():
-    return {child.pid for child in multiprocessing.active_children()}
+    return {child.pid for child in psutil.Process().children(recursive=True) if not gone(child.pid)}
 
 
 def test_workers_start_at_once_stay_warm_and_close(make_loader):
     before = children()
     loader = make_loader(Calls(lambda _: os.getpid()), 6, num_workers=2)
+    eventually(lambda: len(children() - before) == 3)  # with their nursery
     workers = children() - before
     seen = set()
     for step, world, size in [(0, 1, 1), (0, 3, 2), (50, 2, 3), (4, 1, 6)]:
         seen.update(whole_step(loader, step, world, size))
-    assert len(workers) == 2
-    assert seen == workers
+    assert len(seen) == 2
+    assert seen < workers
 
     loader.close()
     assert all(map(gone, workers))
@@ -136,7 +136,7 @@ def test_a_dead_worker_is_an_error_every_time(make_loader, die, message):
 
 
 TRAINER = """
-import multiprocessing, os, signal, sys, time
+import os, psutil, signal, sys, time
 from trimtab.data.loader import Loader
 
 class StuckAfterTen:
@@ -149,7 +149,7 @@ loader = Loader(StuckAfterTen(), 1, shuffle=False, num_workers=2)
 signal.signal(signal.SIGTERM, lambda *_: None)
 os.killpg(os.getpid(), signal.SIGTERM)
 assert [next(loader.micro_batches(n, 0, 1, 1)).data.item() for n in range(11)] == [*range(11)]
-print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
 sys.stdin.read()
 """
 
@@ -160,7 +160,7 @@ def test_busy_workers_survive_sigterm_but_not_the_trainer(killed):
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as trainer:
         try:
             workers = [int(pid) for pid in trainer.stdout.readline().split()]
-            assert len(workers) == 2
+            assert len(workers) == 3  # with their nursery
             if killed:
                 trainer.kill()
             trainer.stdin.close()

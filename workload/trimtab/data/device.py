@@ -2,28 +2,80 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
+from trimtab.data.meter import is_plain, tensors
 
-def to_device(data: Any, device: torch.device) -> Any:
-    """`data` in the same containers, with its tensors on `device`. A copy to a GPU never blocks."""
+
+class _Upload(NamedTuple):
+    data: Any
+    originals: list[torch.Tensor]  # held, so that nothing else takes their ids
+    copies: dict[int, torch.Tensor]  # by the id of the original
+    done: torch.cuda.Event
+
+
+class Mover:
+    """Copies to a GPU run on a stream of their own, beside the compute that is already queued.
+
+    The host never waits for one. It pins on the training thread, since a CUDA call from any other
+    would break a graph that the script is capturing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.overlaps = device.type == "cuda"
+        self._stream: torch.cuda.Stream | None = None
+        self._ahead: _Upload | None = None
+
+    def start(self, data: Any) -> None:
+        """Begin on a batch that `move` is likely to be given next."""
+        with suppress(torch.cuda.OutOfMemoryError):  # There may be room once it is due.
+            self._ahead = self._upload(data)
+
+    def move(self, data: Any) -> Any:
+        """`data` in the same containers, with its tensors ready for the current stream."""
+        if not self.overlaps:
+            return _to_device(data, self.device, {})
+        upload, self._ahead = self._ahead, None
+        if upload is None or upload.data is not data:
+            upload = self._upload(data)
+        compute = torch.cuda.current_stream(self.device)
+        compute.wait_event(upload.done)
+        for tensor in upload.copies.values():
+            # Or the allocator would hand its memory to the next copy while compute still reads it.
+            tensor.record_stream(compute)
+        return _to_device(data, self.device, upload.copies)
+
+    def _upload(self, data: Any) -> _Upload:
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(self.device)
+        originals, copies = [*filter(is_plain, tensors(data))], {}
+        with torch.cuda.stream(self._stream):
+            for tensor in originals:
+                # Pinning keeps strides, and cannot write to an expanded tensor's shared elements.
+                pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+                # torch keeps pinned memory from reuse until the copy from it has ended.
+                copies[id(tensor)] = pinned.to(self.device, non_blocking=True)
+        return _Upload(data, originals, copies, self._stream.record_event())
+
+
+def _to_device(data: Any, device: torch.device, copies: dict[int, torch.Tensor]) -> Any:
     if isinstance(data, torch.Tensor):
-        if device.type == "cuda" and data.is_cpu and data.layout == torch.strided:
-            # Pinning keeps strides, and cannot write to an expanded tensor's shared elements.
-            pinnable = data.contiguous() if 0 in data.stride() else data
-            return pinnable.pin_memory().to(device, non_blocking=True)
-        return data.to(device)
+        if id(data) in copies:
+            return copies[id(data)]
+        return data.to(device, non_blocking=device.type == "cuda" and data.is_cpu)
     if isinstance(data, Mapping):
         # A copy keeps the type, and what it holds beside its items, as BatchEncoding does.
         moved = copy.copy(data) if isinstance(data, MutableMapping) else {}
         for key, value in data.items():
-            moved[key] = to_device(value, device)
+            moved[key] = _to_device(value, device, copies)
         return moved
     if callable(getattr(data, "to", None)):  # PackedSequence, for one, keeps a part on the CPU.
         return data.to(device)
     if isinstance(data, list | tuple):
         rebuild = getattr(data, "_make", type(data))  # A namedtuple has `_make`.
-        return rebuild([to_device(item, device) for item in data])
+        return rebuild([_to_device(item, device, copies) for item in data])
     return data

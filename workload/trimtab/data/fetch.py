@@ -21,13 +21,14 @@ class Fetcher:
     order: Order
 
     def __call__(self, span: range) -> Any:
-        samples = []
-        for position in span:
-            index, seed = self.order.sample(position)
-            _seed_generators(seed)
-            samples.append(self.dataset[index])
+        samples = [self.sample(position) for position in span]
         _seed_generators(self.order.collate_seed(span))
         return self.collate_fn(samples)
+
+    def sample(self, position: int) -> Any:
+        index, seed = self.order.sample(position)
+        _seed_generators(seed)
+        return self.dataset[index]
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from trimtab.data.device import to_device
-from trimtab.data.fetch import Fetcher, generators_preserved
-from trimtab.data.meter import Cost, Costs, Meter, count_tokens
+from trimtab.data.device import Mover
+from trimtab.data.fetch import Fetcher
+from trimtab.data.limits import Limits
+from trimtab.data.meter import Meter, count_tokens
 from trimtab.data.order import Order, require_at_least, shares, spans, split
-from trimtab.data.pool import Pool
-from trimtab.data.room import Room
+from trimtab.data.pool import PREFETCH
+from trimtab.data.supply import Supply
 from trimtab.protocol.tuning import Loading
 
 _CPU = torch.device("cpu")
@@ -30,8 +31,9 @@ class MicroBatch(NamedTuple):
 class Loader:
     """Reads a map-style dataset. It keeps no position, so it has nothing to save or to rewind.
 
-    Make it before any process group: its workers are forked here, and would otherwise hold the
-    group's sockets open. Use it from one thread at a time.
+    Make it before any process group: with workers it forks here, and they would otherwise hold the
+    group's sockets open. If `tunable` it forks here too, so as to have workers to give later. Use
+    it from one thread at a time.
     """
 
     def __init__(
@@ -51,28 +53,31 @@ class Loader:
         self.global_batch_size = global_batch_size
         self.device = torch.device(device)
         order = Order(_length(dataset), shuffle, operator.index(seed))
-        self._fetch = Fetcher(dataset, collate_fn or default_collate, order)
-        self._pool = Pool(self._fetch, num_workers) if num_workers else None
+        fetch = Fetcher(dataset, collate_fn or default_collate, order)
+        self._supply = Supply(fetch, num_workers, tunable)
+        self._limits = Limits(self._supply)
+        self._mover = Mover(self.device)
         self._closed = False
-        self._tunable = tunable
-        self._costs = Costs()
-        self.workers, self.prefetch = num_workers, 2
+        self.prefetch = PREFETCH
         self.meter = Meter()
 
+    @property
+    def workers(self) -> int:
+        """It returns to the script's own number, at any time, if others prove unfit."""
+        return self._supply.workers
+
     def retune(self, workers: int, prefetch: int) -> None:
-        """Between steps. `workers` and `prefetch` then say what is in effect, which may be less."""
+        """Between steps. `workers` and `prefetch` then say what is in effect."""
         require_at_least(0, workers=workers)
         require_at_least(1, prefetch=prefetch)
-        if self._tunable and (workers, prefetch) != (self.workers, self.prefetch):
-            if self._pool:
-                self._pool.close()
-            self._pool = Pool(self._fetch, workers, prefetch) if workers else None
-            self.workers, self.prefetch = workers, prefetch
+        self._supply.resize(workers)
+        self.prefetch = prefetch
+        if self._supply.pool is not None:
+            self._supply.pool.prefetch = prefetch
 
     def loading(self, samples_per_step: int) -> Loading:
         """What this rank's share of a step costs, and how far the loader may grow."""
-        cost, room = self._costs.of(samples_per_step), Room.measure()
-        return Loading(cost.seconds, cost.cpu_seconds, room.cpus, self.workers)
+        return self._limits.loading(samples_per_step)
 
     def micro_batches(
         self, step: int, rank: int, world: int, micro_batch_size: int, count: int | None = None
@@ -92,29 +97,31 @@ class Loader:
     def close(self) -> None:
         """Stop the workers. Dropping the loader, or exiting, does too."""
         self._closed = True
-        if self._pool:
-            self._pool.close()
-            self._pool = None
+        self._supply.close()
 
     def _load(self, start: int, sizes: list[int]) -> Iterator[MicroBatch]:
         for number, span in enumerate(spans(start, sizes)):
             if self._closed:
                 raise RuntimeError("the loader is closed")
-            began, cpu = time.perf_counter(), time.thread_time()
-            if self._pool:
-                upcoming = itertools.islice(self._onwards(start, sizes), number + 1, None)
-                data = self._pool.get(span, upcoming)
-            else:
-                with generators_preserved():
-                    data = self._fetch(span)
-                cpu = time.thread_time() - cpu
-                self._costs.add(Cost(len(span), time.perf_counter() - began, cpu))
-            self.meter.tokens += count_tokens(data)
-            fetched = time.perf_counter()
-            data = to_device(data, self.device)
-            self.meter.data_seconds += fetched - began
-            self.meter.copy_seconds += time.perf_counter() - fetched
-            yield MicroBatch(data, len(span))
+            upcoming = itertools.islice(self._onwards(start, sizes), number + 1, None)
+            yield MicroBatch(self._deliver(span, upcoming), len(span))
+        if self._mover.overlaps and sizes:
+            # The step's last pass is queued on the GPU: the next step's first batch can travel now.
+            began = time.perf_counter()
+            data = self._supply.peek(spans(start + self.global_batch_size, sizes)[0])
+            if data is not None:
+                self._mover.start(data)
+            self.meter.copy_seconds += time.perf_counter() - began
+
+    def _deliver(self, span: range, upcoming: Iterator[range]) -> Any:
+        began = time.perf_counter()
+        data = self._supply.get(span, upcoming)
+        self.meter.tokens += count_tokens(data)
+        fetched = time.perf_counter()
+        self.meter.data_seconds += fetched - began
+        data = self._mover.move(data)
+        self.meter.copy_seconds += time.perf_counter() - fetched
+        return data
 
     def _onwards(self, start: int, sizes: list[int]) -> Iterator[range]:
         """This rank's spans in this step and all later ones, if the layout stays as it is."""

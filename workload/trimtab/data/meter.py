@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_RECENT_FETCHES = 64
+_RECENT_FETCHES = 32
 _TOKEN_TYPES = (torch.int64, torch.int32)  # What an embedding takes. Pixels and sound are narrower.
 
 
@@ -26,6 +26,7 @@ class Cost(NamedTuple):
     samples: int
     seconds: float
     cpu_seconds: float
+    size: int  # of the batch, in bytes
 
 
 class Costs:
@@ -33,22 +34,28 @@ class Costs:
 
     def __init__(self) -> None:
         self._recent: deque[Cost] = deque(maxlen=_RECENT_FETCHES)
-        self.add = self._recent.append
+        self.longest_seconds: float | None = None  # of all so far
+        self.sample_bytes = 0.0  # in the batch with the largest samples so far
 
-    def of(self, samples: int) -> Cost:
-        """What so many samples would cost."""
+    def add(self, cost: Cost) -> None:
+        self._recent.append(cost)
+        self.longest_seconds = max(self.longest_seconds or 0.0, cost.seconds)
+        self.sample_bytes = max(self.sample_bytes, cost.size / max(1, cost.samples))
+
+    def seconds(self, samples: int) -> tuple[float, float]:
+        """What so many samples would take, and the part of that on a CPU."""
         if not self._recent:
-            return Cost(samples, 0.0, 0.0)
-        counted, seconds, cpu_seconds = map(sum, zip(*self._recent, strict=True))
-        scale = samples / counted
-        return Cost(samples, seconds * scale, min(cpu_seconds, seconds) * scale)
+            return 0.0, 0.0
+        counted, seconds, cpu_seconds, _ = map(sum, zip(*self._recent, strict=True))
+        scale = samples / max(1, counted)
+        return seconds * scale, min(cpu_seconds, seconds) * scale
 
 
 def count_tokens(data: Any) -> int:
     """The token ids in a batch, without padding if a mask marks it. It never waits for a GPU."""
     if isinstance(data, Mapping) and isinstance(ids := data.get("input_ids"), torch.Tensor):
         mask = data.get("attention_mask")
-        if isinstance(mask, torch.Tensor) and _plain(mask) and mask.shape == ids.shape:
+        if isinstance(mask, torch.Tensor) and is_plain(mask) and mask.shape == ids.shape:
             return int(torch.count_nonzero(mask))
         return ids.numel()
     for tensor in tensors(data):
@@ -69,5 +76,12 @@ def tensors(data: Any) -> Iterator[torch.Tensor]:
                 yield from tensors(item)
 
 
-def _plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+def count_bytes(data: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(data))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is numbers in the host's memory, and nothing more."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.requires_grad
+    strided = tensor.layout == torch.strided
+    return type(tensor) is torch.Tensor and tensor.is_cpu and strided and not special

@@ -6,6 +6,7 @@ relies on this order never changing: the tests pin it.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import blake2b
 from math import isqrt
 
@@ -13,6 +14,7 @@ from math import isqrt
 # textbook four. With these, the tests cannot tell the orders of 2 to 5 samples from uniform.
 _ROUNDS = 10
 _LEAST_SIDE = 4
+_REMEMBERED_COLUMNS = 4096  # All of them for 16 million samples, in 4 MB.
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,35 @@ class Order:
 
     def _permute(self, epoch: int, index: int) -> int:
         """Permute a square that covers the dataset, again and again until we land inside it."""
-        side = max(_LEAST_SIDE, isqrt(self.length - 1) + 1)
-        side += side % 2  # An odd side could give even permutations only.
-        key = b"order %d %d %d" % (self.seed, epoch, self.length)
+        side, rounds = _network(self.seed, epoch, self.length)
         while True:
             row, column = divmod(index, side)
-            for turn in range(_ROUNDS):
-                row, column = column, (row + _hash(b"%b %d %d" % (key, turn, column))) % side
+            for offsets in rounds:
+                row, column = column, (row + offsets[column]) % side
             index = row * side + column
             if index < self.length:
                 return index
+
+
+class _Round(dict[int, int]):
+    """What one round adds for each column, hashed on first use."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def __missing__(self, column: int) -> int:
+        offset = _hash(b"%b %d" % (self._key, column))
+        if len(self) < _REMEMBERED_COLUMNS:
+            self[column] = offset
+        return offset
+
+
+@lru_cache(maxsize=2)
+def _network(seed: int, epoch: int, length: int) -> tuple[int, list[_Round]]:
+    side = max(_LEAST_SIDE, isqrt(length - 1) + 1)
+    side += side % 2  # An odd side could give even permutations only.
+    key = b"order %d %d %d" % (seed, epoch, length)
+    return side, [_Round(b"%b %d" % (key, turn)) for turn in range(_ROUNDS)]
 
 
 def shares(total: int, parts: int) -> list[int]:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _ROOT = Path("/")
+# Of the memory that the loader has or could have. The rest is left for the job's own peaks.
+_WORKERS_PART, _BATCHES_PART = 0.5, 0.25
+_SHARED_PART = 0.5  # Of /dev/shm, which NCCL uses too.
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,20 @@ class Room:
             disk = os.statvfs(root / "dev/shm")
             shared = disk.f_bavail * disk.f_frsize
         return cls(cpus / ranks_count, int(max(0, memory)) // ranks_count, shared // ranks_count)
+
+    def most_workers(self, workers: int, bytes_each: float) -> int:
+        """How many fit, given that so many of them run now."""
+        return int(_WORKERS_PART * (self.memory / bytes_each + workers))
+
+    def most_samples(self, waiting: int, bytes_each: float) -> int:
+        """How many may wait for the trainer, given that so many do now."""
+        in_memory = _BATCHES_PART * (self.memory / bytes_each + waiting)
+        return int(min(in_memory, _SHARED_PART * (self.shared_memory / bytes_each + waiting)))
+
+
+def anonymous_bytes() -> int:
+    """The most that a fork of this process can come to cost, as either side writes to its pages."""
+    return _table(Path("/proc/self/status")).get("RssAnon", 0) * 1024
 
 
 def private_bytes(pid: int) -> int:

@@ -1,0 +1,382 @@
+"""Workers come and go, and the batches stay what the script would have got."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import threading
+import time
+from collections import UserDict
+
+import numpy
+import pytest
+import torch
+
+from tests.data.datasets import Calls, augmented, whole_step
+from tests.data.test_workers import children, eventually
+from trimtab.data import pool, supply
+from trimtab.data.loader import Loader
+from trimtab.data.room import Room
+
+pytestmark = pytest.mark.timeout(120)
+
+LEVEL = 0
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy machine is no deadlock."""
+    monkeypatch.setattr(pool, "_LEAST_PATIENCE_SECONDS", 100.0)
+
+
+def steps(loader, numbers):
+    return [whole_step(loader, step, micro_batch_size=2) for step in numbers]
+
+
+def samples(loader, numbers):
+    return [sample for step in steps(loader, numbers) for sample in step]
+
+
+def gave_up(loader, caplog, reason, own=0):
+    [line] = caplog.messages
+    assert reason in line
+    assert "\n" not in line
+    loader.retune(own + 2, 2)
+    assert loader.workers == loader.loading(4).most_workers == own
+    return True
+
+
+def in_workers(action):
+    """`range`, but a worker does something first."""
+    trainer = os.getpid()
+
+    def fetch(index):
+        if os.getpid() != trainer:
+            action(index)
+        return index
+
+    return Calls(fetch)
+
+
+@pytest.mark.parametrize("own", [0, 2])
+def test_retuning_changes_no_batch_and_leaves_no_process(make_loader, caplog, own):
+    before = children()
+    loader = make_loader(augmented(17), 6, num_workers=own, tunable=True)
+    reference = Loader(augmented(17), 6)
+    settings = [(0, 2), (3, 1), (1, 4), (0, 1), (2, 2), (4, 3), (0, 2)]
+    for turn, (workers, prefetch) in enumerate(settings):
+        loader.retune(workers, prefetch)
+        numbers = range(3 * turn, 3 * turn + 3)
+        assert steps(loader, numbers) == steps(reference, numbers)
+        assert (loader.workers, loader.prefetch) == (workers, prefetch)
+        eventually(lambda workers=workers: len(children() - before) == 1 + workers)
+    assert not caplog.messages
+
+
+def test_a_loader_that_is_not_tunable_forks_nothing(make_loader):
+    before = children()
+    loader = make_loader(range(9), 2)
+    loader.retune(2, 2)
+    steps(loader, range(2))
+    assert (children() - before, loader.workers, loader.loading(2).most_workers) == (set(), 0, 0)
+
+
+def test_trusted_workers_take_over_and_hold_no_socket_of_the_trainers(make_loader, tmp_path):
+    def fetch(index):
+        (tmp_path / f"{index}-{os.getpid()}").touch()
+        return index
+
+    before, pairs = children(), [socket.socketpair()]
+    loader = make_loader(Calls(fetch), 2, shuffle=False, tunable=True)
+    pairs.append(socket.socketpair())
+    loader.retune(2, 2)
+    steps(loader, range(6))
+    read_here = sorted(path.name[0] for path in tmp_path.glob(f"*-{os.getpid()}"))
+    assert (read_here, loader.workers) == ([*"0123"], 2)
+    assert {os.getpgid(pid) for pid in children() - before} == {os.getpgrp()}
+    for ours, peers in pairs:
+        ours.close()
+        with peers:
+            assert peers.recv(1) == b""
+
+
+class Records:
+    """One open file, read with seek. Records straddle the file's buffer."""
+
+    def __init__(self, path):
+        self.file = path.open("rb")
+        self.file.read(1)
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        self.file.seek(3000 * index)
+        time.sleep(0.0005)  # for another process to seek in
+        return torch.tensor(list(self.file.read(3000)[::500]))
+
+
+@pytest.mark.parametrize("own", [0, 2])
+def test_a_shared_open_file_is_read_rightly(make_loader, tmp_path, own):
+    path = tmp_path / "records"
+    path.write_bytes(b"".join(bytes([index]) * 3000 for index in range(200)))
+    dataset = Records(path)
+    loader = make_loader(dataset, 4, shuffle=False, num_workers=own, tunable=True)
+    read = []
+    for turn, workers in enumerate([own, 3, 0, 2, 0]):
+        loader.retune(workers, 2)
+        read += samples(loader, range(10 * turn, 10 * turn + 10))
+        assert loader.workers == workers
+    assert read == [[index] * 6 for index in range(200)]
+    dataset.file.close()
+
+
+class Lazy(Records):
+    def __init__(self, path):
+        self.path, self.file = path, None
+
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open("rb")
+        return super().__getitem__(index)
+
+
+def test_a_file_that_is_opened_on_first_use_is_no_obstacle(make_loader, tmp_path):
+    (tmp_path / "records").write_bytes(bytes(3000 * 200))
+    dataset = Lazy(tmp_path / "records")
+    loader = make_loader(dataset, 4, tunable=True)
+    steps(loader, range(2))
+    loader.retune(2, 2)
+    steps(loader, range(2, 8))
+    assert loader.workers == 2
+    dataset.file.close()
+
+
+def test_a_connection_is_left_to_the_trainer(make_loader, caplog):
+    client, server = socket.socketpair()
+    heard = bytearray()
+
+    def echo():
+        while byte := server.recv(1):
+            heard.extend(byte)
+            server.send(byte)
+
+    def ask(index):
+        client.send(bytes([index]))
+        return client.recv(1)[0]
+
+    loader = make_loader(Calls(ask), 2, shuffle=False, tunable=True)
+    thread = threading.Thread(target=echo)
+    thread.start()
+    loader.retune(2, 2)
+    assert samples(loader, range(4)) == [*range(8)]
+    client.close()
+    thread.join()
+    server.close()
+    assert list(heard) == [*range(8)]
+    assert gave_up(loader, caplog, "OSError")
+
+
+class Stateful(Calls):
+    def __init__(self, state, use, first):
+        super().__init__(lambda index: float(use(self) if index >= first else 0))
+        self.state = state
+
+
+def count(dataset):
+    dataset.state += 1
+    return dataset.state
+
+
+STATES = {
+    "counter": (lambda: 0, count),
+    "random": (lambda: random.Random(0), lambda self: self.state.random()),
+    "numpy": (lambda: numpy.random.default_rng(0), lambda self: self.state.random()),
+    "legacy": (lambda: numpy.random.RandomState(0), lambda self: self.state.rand()),
+    "torch": (torch.Generator, lambda self: torch.rand((), generator=self.state)),
+    "tensor": (lambda: torch.zeros(()), lambda self: self.state.add_(1)),
+    "list": (list, lambda self: self.state.append(0) or len(self.state)),
+}
+
+
+@pytest.mark.parametrize("first", [0, 20])
+@pytest.mark.parametrize("kind", STATES)
+def test_state_of_its_own_is_noticed_even_if_used_late(make_loader, caplog, kind, first):
+    make, use = STATES[kind]
+    loader = make_loader(Stateful(make(), use, first), 4, shuffle=False, tunable=True)
+    reference = Loader(Stateful(make(), use, first), 4, shuffle=False)
+    loader.retune(2, 2)
+    assert steps(loader, range(9)) == steps(reference, range(9))
+    assert gave_up(loader, caplog, "dataset.state")
+
+
+def test_state_that_cannot_be_seen_shows_in_the_first_batch(make_loader, caplog):
+    loader = make_loader(
+        Stateful(itertools.count(), lambda self: next(self.state), 0), 2, tunable=True
+    )
+    loader.retune(1, 2)
+    assert samples(loader, range(6)) == [*range(12)]
+    assert gave_up(loader, caplog, "different")
+
+
+class Curriculum:
+    scale = 0
+
+    def __init__(self):
+        self.level, self.transform, self.options = 0, None, {"levels": [0]}
+        self.array, self.shared = numpy.zeros(3), multiprocessing.Value("i", 0)
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        parts = self.level, self.options["levels"][0], self.array[1], self.shared.value, self.scale
+        return (self.transform or float)(index + sum(parts) + LEVEL)
+
+
+CHANGES = {
+    "dataset.level": lambda data, patch: patch.setattr(data, "level", 1),
+    "dataset.transform": lambda data, patch: patch.setattr(data, "transform", lambda x: -1.0 * x),
+    "dataset.options.levels": lambda data, _: data.options["levels"].__setitem__(0, 1),
+    "dataset.array": lambda data, _: data.array.fill(1),
+    "dataset.shared": lambda data, patch: patch.setattr(data.shared, "value", 1),
+    "Curriculum.scale": lambda _, patch: patch.setattr(Curriculum, "scale", 1),
+    "LEVEL": lambda _, patch: patch.setitem(globals(), "LEVEL", 1),
+}
+
+
+@pytest.mark.parametrize("when", [0, 5])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_by_the_script_applies_at_once(make_loader, caplog, monkeypatch, name, when):
+    dataset = Curriculum()
+    loader, reference = make_loader(dataset, 4, tunable=True), Loader(dataset, 4)
+    for step in range(7):
+        if step == 1:
+            loader.retune(1, 4)
+        if step == when:
+            assert loader.workers == min(when, 1)
+            CHANGES[name](dataset, monkeypatch)
+        assert steps(loader, [step]) == steps(reference, [step])
+    assert gave_up(loader, caplog, name)
+
+
+def test_a_script_with_workers_goes_on_seeing_the_dataset_as_it_was(make_loader, caplog):
+    dataset = Curriculum()
+    loader = make_loader(dataset, 2, shuffle=False, num_workers=1, tunable=True)
+    loader.retune(0, 2)
+    assert steps(loader, [0]) == [[0, 1]]
+    dataset.level = 50
+    assert steps(loader, [1, 2]) == [[2, 3], [4, 5]]
+    assert gave_up(loader, caplog, "dataset.level", own=1)
+
+
+def test_a_later_check_finds_what_no_snapshot_can(make_loader, caplog, monkeypatch):
+    monkeypatch.setenv("LEVEL", "0")
+    loader = make_loader(Calls(lambda _: int(os.environ["LEVEL"])), 2, tunable=True)
+    loader.retune(1, 2)
+    steps(loader, range(4))
+    monkeypatch.setenv("LEVEL", "1")
+    later = time.monotonic() + 10**6
+    monkeypatch.setattr(supply.time, "monotonic", lambda: later)
+    assert steps(loader, [4]) == [[1, 1]]
+    assert gave_up(loader, caplog, "trained on may have been")
+
+
+TROUBLES = {
+    "ZeroDivisionError": lambda: 1 / 0,
+    "died with signal 9": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "died with": lambda: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(600)),
+    "gave no batch": lambda: time.sleep(600),
+}
+
+
+@pytest.mark.parametrize("first", [0, 20])
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_trouble_in_added_workers_never_reaches_the_script(
+    make_loader, caplog, monkeypatch, trouble, first
+):
+    if trouble == "gave no batch":
+        monkeypatch.setattr(pool, "_LEAST_PATIENCE_SECONDS", 0.5)
+    before, act = children(), TROUBLES[trouble]
+    dataset = in_workers(lambda index: index == first and act())
+    loader = make_loader(dataset, 4, shuffle=False, tunable=True)
+    loader.retune(2, 2)
+    assert samples(loader, range(9)) == [*range(36)]
+    assert gave_up(loader, caplog, trouble)
+    eventually(lambda: children() <= before)
+
+
+def test_trouble_in_added_workers_leaves_the_scripts_own(make_loader, caplog):
+    client, server = socket.socketpair()
+    with client, server:
+        dataset = in_workers(lambda _: client.send(b"."))
+        loader = make_loader(dataset, 4, shuffle=False, num_workers=1, tunable=True)
+        loader.retune(3, 2)
+        assert samples(loader, range(6)) == [*range(24)]
+        assert gave_up(loader, caplog, "OSError", own=1)
+
+
+def test_the_datasets_own_error_is_raised_as_without_workers(make_loader):
+    loader = make_loader(Calls(lambda index: 1 // (9 - index)), 1, shuffle=False, tunable=True)
+    loader.retune(2, 2)
+    steps(loader, range(9))
+    with pytest.raises(ZeroDivisionError) as raised:
+        steps(loader, [9])
+    assert raised.value.__cause__ is None
+
+
+def test_batches_that_cannot_be_sent_are_read_in_process(make_loader, caplog):
+    loader = make_loader(
+        range(9), 2, collate_fn=lambda b: (x for x in b), shuffle=False, tunable=True
+    )
+    loader.retune(1, 2)
+    assert list(next(loader.micro_batches(0, 0, 1, 2)).data) == [0, 1]
+    assert gave_up(loader, caplog, "pickle")
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+
+def varied(batch):
+    noise = torch.rand(len(batch), 3, 40, 40)
+    return UserDict(
+        nan=torch.full((2,), torch.nan, dtype=torch.bfloat16),
+        image=noise.to(memory_format=torch.channels_last),
+        rest=[noise[0, 0, :, 0], torch.empty(0), torch.tensor(True), noise[0, 0].to_sparse()],
+        arrays=(numpy.random.rand(3, 2).T, numpy.float32(1), numpy.array([None, "a"])),
+        other=[Graph(noise + 1), "text", float("nan"), None, {1, 2}],
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_batches_of_many_kinds_arrive_whole_and_are_found_equal(make_loader, caplog):
+    loader = make_loader(range(9), 2, collate_fn=varied, tunable=True)
+    loader.retune(1, 2)
+    *_, ours = [next(loader.micro_batches(step, 0, 1, 2)).data for step in range(4)]
+    expected = next(Loader(range(9), 2, collate_fn=varied).micro_batches(3, 0, 1, 2)).data
+    assert (loader.workers, caplog.messages) == (1, [])
+    for name in ("nan", "image"):
+        torch.testing.assert_close(ours[name], expected[name], equal_nan=True, check_stride=True)
+    torch.testing.assert_close(ours["rest"], expected["rest"], rtol=0, atol=0)
+    ours["arrays"][0][0] = ours["image"][0] = 0  # They can be written to.
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.tensor, numpy.array, float, lambda pid: Graph(torch.tensor(pid)), str]
+)
+def test_a_difference_is_found_in_any_kind_of_batch(make_loader, caplog, wrap):
+    loader = make_loader(range(9), 2, collate_fn=lambda _: {"x": [wrap(os.getpid())]}, tunable=True)
+    loader.retune(1, 2)
+    next(loader.micro_batches(0, 0, 1, 2))
+    assert gave_up(loader, caplog, "different")
+
+
+def test_nothing_is_forked_into_a_pod_that_is_nearly_full(make_loader, caplog, monkeypatch):
+    monkeypatch.setattr(Room, "measure", lambda: Room(1.0, 2**20, 2**20))
+    before = children()
+    loader = make_loader(range(9), 2, tunable=True)
+    assert children() <= before
+    assert gave_up(loader, caplog, "too little memory")

@@ -1,0 +1,27 @@
+from contextlib import closing
+
+import pytest
+import torch
+
+from tests.data.datasets import Calls
+from trimtab.data.loader import Loader
+
+ELEMENTS, STEPS = 2**20, 50
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("delay_cycles", [0, 10**7])
+def test_batches_are_whole_and_nothing_synchronises(gpu, num_workers, delay_cycles):
+    """Prompt compute would outrun a copy, and late compute would find its memory used again."""
+    dataset = Calls(lambda index: torch.full((ELEMENTS,), index))
+    sums = []
+    with closing(Loader(dataset, 2, shuffle=False, num_workers=num_workers, device=gpu)) as loader:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for step in range(STEPS):
+                for batch in loader.micro_batches(step, 0, 1, 1):
+                    torch.cuda._sleep(delay_cycles)
+                    sums.append(batch.data.sum())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(sums).tolist() == [index * ELEMENTS for index in range(2 * STEPS)]
