@@ -10,20 +10,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trimtab.data.tokens import TokenDataset
     from trimtab.elastic.run import Run, join
     from trimtab.elastic.step import Step
+    from trimtab.integrations.hugging_face.run import manage_trainer
     from trimtab.managed.run import manage
     from trimtab.parallel.splits import Split, VocabularySplit
 
-__all__ = ["Run", "Split", "Step", "VocabularySplit", "join", "manage"]
+__all__ = [
+    "Run",
+    "Split",
+    "Step",
+    "TokenDataset",
+    "VocabularySplit",
+    "join",
+    "manage",
+    "manage_trainer",
+]
 
 _HOMES = {
     "Run": "elastic.run",
     "Split": "parallel.splits",
     "Step": "elastic.step",
+    "TokenDataset": "data.tokens",
     "VocabularySplit": "parallel.splits",
     "join": "elastic.run",
     "manage": "managed.run",
+    "manage_trainer": "integrations.hugging_face.run",
 }
 
 

@@ -12,6 +12,7 @@ from trimtab_operator.cli.demo import demo
 from trimtab_operator.cli.diagnose import diagnose
 from trimtab_operator.cli.output import CommandError
 from trimtab_operator.cli.run import run
+from trimtab_operator.cli.tokenize import tokenize
 from trimtab_operator.cli.validate import validate
 from trimtab_operator.control.edge import EdgeError
 from trimtab_operator.local.machine import LocalError
@@ -21,7 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo, run, validate, diagnose, audit):
+for command in (demo, run, validate, diagnose, audit, tokenize):
     app.command()(command)
 app.add_typer(nodes.app, name="nodes")
 

@@ -1,0 +1,1 @@
+"""The stages of `trimtab tokenize`: documents, their token ids, and the shards that hold them."""

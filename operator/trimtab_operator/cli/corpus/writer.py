@@ -1,0 +1,94 @@
+"""Writes token shards so that a folder holds the old set or the new one, and never a part.
+
+Shards are made in a hidden folder. Their names are their hashes, so moving them beside the old ones
+disturbs nothing, and replacing the index is the one step that switches.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import sys
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trimtab.protocol.shards import INDEX, SHARD_NAME, WIDTHS, Index, Shard
+from trimtab_operator.cli.output import CommandError
+
+_CODES = {"uint8": "B", "uint16": "H", "uint32": "I"}
+
+
+def narrowest(vocabulary_size: int) -> str:
+    return next(name for name, width in WIDTHS.items() if vocabulary_size <= 256**width)
+
+
+@contextmanager
+def staging(out: Path, overwrite: bool) -> Iterator[Path]:
+    """The hidden folder, for this run alone."""
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CommandError(f"another trimtab tokenize is writing to {out}") from None
+        if (out / INDEX).exists():
+            _require_replaceable(out, overwrite)
+        stage = out / ".trimtab-partial"
+        shutil.rmtree(stage, ignore_errors=True)  # of a run that was killed
+        stage.mkdir()
+        try:
+            yield stage
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def _require_replaceable(out: Path, overwrite: bool) -> None:
+    try:
+        Index.read(out)
+    except ValueError as error:
+        raise CommandError(f"{error}; remove it, or choose another --out") from None
+    if not overwrite:
+        raise CommandError(f"{out} already has token shards: give --overwrite to replace them")
+
+
+def write(batches: Iterable[list[int]], stage: Path, dtype: str, most: int) -> Iterator[Shard]:
+    """Shards of `most` tokens, and a last of the rest."""
+    arrays = (array(_CODES[dtype], ids) for ids in batches if ids)
+    rest = next(arrays, None)
+    while rest:
+        digest, tokens = hashlib.sha256(), 0
+        with (stage / "shard").open("wb") as file:
+            while rest and tokens < most:
+                part, rest = rest[: most - tokens], rest[most - tokens :] or next(arrays, None)
+                if sys.byteorder == "big":
+                    part.byteswap()
+                file.write(part)
+                digest.update(part)
+                tokens += len(part)
+        shard = Shard(digest.hexdigest(), tokens)
+        _sync((stage / "shard").replace(stage / shard.name))
+        yield shard
+
+
+def publish(index: Index, stage: Path, out: Path) -> None:
+    names = {shard.name for shard in index.shards}
+    (stage / INDEX).write_text(index.text())
+    _sync(stage / INDEX)
+    for name in names:
+        (stage / name).replace(out / name)
+    _sync(out)
+    (stage / INDEX).replace(out / INDEX)
+    _sync(out)
+    for path in out.iterdir():
+        if SHARD_NAME.fullmatch(path.name) and path.name not in names:
+            path.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,99 @@
+"""`trimtab tokenize`."""
+
+import io
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trimtab.protocol.shards import Index
+from trimtab_operator.cli.corpus import writer
+from trimtab_operator.cli.corpus.documents import Document, Kind, documents, kind_of
+from trimtab_operator.cli.corpus.encoder import Encoder
+from trimtab_operator.cli.corpus.progress import progress
+from trimtab_operator.cli.output import CommandError
+
+
+def tokenize(
+    files: Annotated[list[Path], typer.Argument(help="Text or JSON Lines, plain or gzipped.")],
+    tokenizer: Annotated[
+        str, typer.Option(help="A name on the Hugging Face Hub, a folder or a tokenizer.json.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for the shards.")],
+    kind: Annotated[
+        Kind | None, typer.Option("--format", help="By default, from each file's name.")
+    ] = None,
+    field: Annotated[str, typer.Option(help="The key of a JSON line's text.")] = "text",
+    encoding: Annotated[str, typer.Option(help="Of the files.")] = "utf-8",
+    bos: Annotated[str, typer.Option(help="A token to put before each document.")] = "",
+    eos: Annotated[
+        str | None,
+        typer.Option(
+            help="The token after each document: by default the tokenizer's, '' for none."
+        ),
+    ] = None,
+    shard_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each shard.")] = 2**28,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace earlier shards, once the new are whole.")
+    ] = False,
+) -> None:
+    """Write memory-mapped token shards, for trimtab.TokenDataset to train on."""
+    _require_encoding(encoding)
+    sizes = [_size(path) for path in files]
+    kinds = [kind or kind_of(path) for path in files]
+    encoder = Encoder(tokenizer, bos, eos)
+    dtype = writer.narrowest(encoder.vocabulary_size)
+
+    def read(show: Callable[[int], None]) -> Iterator[Document]:
+        before = 0
+
+        def show_in_file(position: int) -> None:
+            show(before + position)
+
+        for path, its_kind, size in zip(files, kinds, sizes, strict=True):
+            yield from documents(path, its_kind, field, encoding, show_in_file)
+            before += size
+
+    try:
+        with writer.staging(out, overwrite) as stage, progress(sum(sizes)) as show:
+            shards = tuple(writer.write(encoder.encode(read(show)), stage, dtype, shard_tokens))
+            if not shards:
+                raise CommandError(f"{files[0] if len(files) == 1 else 'the input'} holds no text")
+            index = Index(
+                dtype=dtype,
+                vocabulary_size=encoder.vocabulary_size,
+                tokenizer=tokenizer,
+                bos_id=encoder.bos_id,
+                eos_id=encoder.eos_id,
+                documents=encoder.documents,
+                shards=shards,
+            )
+            writer.publish(index, stage, out)
+    except OSError as error:
+        raise CommandError(f"{error.filename or out}: {error.strerror}") from None
+    ends = f", each ended by {encoder.eos}" if encoder.eos else ""
+    typer.echo(
+        f"{out}: {_many(sum(shard.tokens for shard in shards), 'token')} as {dtype} "
+        f"in {_many(len(shards), 'shard')}, from {_many(encoder.documents, 'document')}{ends}"
+    )
+
+
+def _require_encoding(name: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise CommandError(f"--encoding: {name!r} is not a text encoding") from None
+
+
+def _size(path: Path) -> int:
+    if path.is_dir():
+        raise CommandError(f"{path} is a folder: name its files, such as {path}/*.jsonl")
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise CommandError(f"{path}: {error.strerror}") from None
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
