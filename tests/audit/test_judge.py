@@ -63,6 +63,16 @@ def test_noise_hides_no_fault(fault, evidence):
         assert having(audit(nodes(4), {"n1": fault}, noise=0.4, seed=seed)) == {"n1"}
 
 
+def test_a_slowness_that_its_peers_show_at_times_is_measured_again():
+    subjects = nodes(4)
+    measured = measure(subjects, {"n1": Health(cpu=0.4)})
+    for name in ("n0", "n2"):
+        measured[name] = replace(measured[name], cpu_speeds=(1e9, 0.3e9, 0.5e9))
+    doubt = judge.judge(subjects, measured, 0)["n1"]
+    assert doubt.result is Result.INCONCLUSIVE and "as slow at times" in doubt.evidence
+    assert judge.needs_repeat([doubt, doubt]) and not judge.needs_repeat([doubt] * judge.MAX_RUNS)
+
+
 def test_a_dead_probe_is_unknown_and_costs_its_peers_nothing():
     findings = audit(nodes(4), {"n1": Health(answers=False)})
     assert findings["n1"] == Finding(Result.INCONCLUSIVE, "Its probe gave no result.", 0)

@@ -12,6 +12,7 @@ class Check:
     result: Result
     text: str  # a clause if it passed, and a sentence if not
     certain: bool = False  # no other pod's load could have caused the failure
+    noisy: bool = False  # the doubt may be chance, so another run could settle it
 
 
 def passed(text: str = "") -> Check:
@@ -22,5 +23,5 @@ def failed(text: str, certain: bool = False) -> Check:
     return Check(Result.FAILED, text, certain)
 
 
-def unknown(text: str) -> Check:
-    return Check(Result.INCONCLUSIVE, text)
+def unknown(text: str, noisy: bool = False) -> Check:
+    return Check(Result.INCONCLUSIVE, text, noisy=noisy)

@@ -16,8 +16,9 @@ _SLOW_GPU = 0.7
 def check_cpu(own: Measurement, others: Sequence[Measurement]) -> Check:
     """By each node's best window: noise only ever slows one, and a throttle slows them all."""
     speed = max(own.cpu_speeds, default=0.0)
-    peers = [max(each.cpu_speeds, default=0) for each in others if each.cpu_model == own.cpu_model]
-    peers = [each for each in peers if each > 0]
+    alike = [each.cpu_speeds for each in others if each.cpu_model == own.cpu_model]
+    windows = [each for each in alike if max(each, default=0) > 0]
+    peers = [max(each) for each in windows]
     if not speed or len(peers) < MIN_PEERS:
         return unknown(
             f"It takes {MIN_PEERS} other nodes of the same hardware to compare with, "
@@ -25,11 +26,15 @@ def check_cpu(own: Measurement, others: Sequence[Measurement]) -> Check:
         )
     share = speed / median_low(peers)
     if share < _SLOW_CPU:
-        return failed(f"Its CPU ran at {share:.0%} of the speed of {count(len(peers), 'peer')}.")
+        text = f"Its CPU ran at {share:.0%} of the speed of {count(len(peers), 'peer')}"
+        if speed < median_low(map(min, windows)):
+            return failed(f"{text}.")
+        return unknown(f"{text}, but they were as slow at times.", noisy=True)
     if speed < _SLOW_CPU * max(peers):
         return unknown(
             f"Its CPU ran at {speed / max(peers):.0%} of the fastest peer's speed, "
-            "but most peers were slow too."
+            "but most peers were slow too.",
+            noisy=True,
         )
     return passed(f"{share:.0%} of its peers' CPU speed")
 

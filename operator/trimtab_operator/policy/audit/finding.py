@@ -16,3 +16,4 @@ class Finding:
     evidence: str  # whole sentences, with the numbers
     time: float  # when the probe began
     tested_gpus: bool = False  # every GPU of the node did some work
+    noisy: bool = False  # it is inconclusive, and another run could settle it

@@ -42,7 +42,9 @@ def judge(
         others = [each for other, each in alike[subject.hardware].items() if other != index]
         checks = [compute.check_cpu(own, others), *compute.check_gpus(own, others), *links[index]]
         tested = 0 < subject.gpus <= sum(bool(gpu.flops) for gpu in own.gpus)
-        findings[subject.name] = Finding(*_conclude(checks, subject.neighbours), began, tested)
+        result, evidence = _conclude(checks, subject.neighbours)
+        noisy = result is Result.INCONCLUSIVE and any(check.noisy for check in checks)
+        findings[subject.name] = Finding(result, evidence, began, tested, noisy)
     return findings
 
 
@@ -61,10 +63,12 @@ def _conclude(checks: Sequence[Check], neighbours: Sequence[str]) -> tuple[Resul
 
 
 def needs_repeat(runs: Sequence[Finding]) -> bool:
-    """Whether a node has a failure that another run could still confirm."""
+    """Whether a node has a failure that another run could confirm, or a doubt that it could end."""
     results = [run.result for run in runs]
-    unconfirmed = results.count(Result.FAILED) == 1 and Result.PASSED not in results
-    return unconfirmed and len(runs) < MAX_RUNS
+    if Result.PASSED in results or len(runs) >= MAX_RUNS:
+        return False
+    failures = results.count(Result.FAILED)
+    return failures == 1 or (not failures and any(run.noisy for run in runs))
 
 
 def settle(runs: Sequence[Finding]) -> Finding:
