@@ -1,0 +1,139 @@
+"""Knobs, the Profile, and what is left alone, with a real Trainer in this process."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import transformers
+from transformers import Trainer
+
+import trimtab
+from tests.integrations import recipe
+from tests.integrations.ranks import Job, assert_same, outcome, plain
+from trimtab.protocol import Level
+from trimtab.protocol.tuning import Settings
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (recipe.Sentences()[index] for index in range(recipe.SAMPLES))
+
+
+class OwnSampler(Trainer):
+    def _get_train_sampler(self, train_dataset=None):
+        return range(recipe.SAMPLES - 1, 0, -2)
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss.square()
+
+
+def experts():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": recipe.VOCABULARY}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, **heads, output_router_logits=True)
+    return transformers.MixtralForCausalLM(config)
+
+
+def learn_the_padding(samples):
+    return {"input_ids": (ids := recipe.collate(samples)["input_ids"]), "labels": ids}
+
+
+def mask_at_random(samples):
+    batch = recipe.collate(samples)
+    batch["labels"][:, 2:].masked_fill_(torch.rand(batch["labels"][:, 2:].shape) < 0.3, -100)
+    return batch
+
+
+def test_the_loader_is_retuned_live_and_augmentation_stays_the_same(tmp_path):
+    noisy, seen = {"dataset": recipe.Sentences(noisy=True)}, []
+    expected = outcome(Job(tmp_path / "untuned", **noisy).train().trainer)
+    at = dict.fromkeys((3, 10, 13), lambda job: seen.append(job.session.profile().settings))
+    at[2] = lambda job: job.turn(settings=Settings(1, 2, 3, 5))
+    at[9] = lambda job: job.turn(settings=Settings(2, 1, None, 6))
+    at[12] = lambda job: job.turn(settings=Settings(3))
+    job = Job(tmp_path, size=50, at=at, **noisy).train()
+    assert seen == [Settings(1, 2, 3, 50), Settings(2, 1, 2, 50), Settings(3, 0, 2, 50)]
+    assert_same(outcome(job.trainer), expected)
+
+
+def test_the_profile_shows_the_wait_for_data(tmp_path):
+    class Slow(recipe.Sentences):
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            return super().__getitem__(index)
+
+    job = Job(tmp_path, dataset=Slow(), max_steps=6).train()
+    profile = job.session.profile()
+    (split,) = profile.splits
+    assert (profile.spans, job.session.step) == (4, 6)
+    assert 2 <= profile.largest_micro_batch <= profile.share == 6
+    assert split.data >= 0.12
+    assert min(split.compute, split.optimizer, profile.tokens, profile.flops) > 0
+
+
+def test_running_out_of_memory_is_reported_before_it_ends_the_script(tmp_path):
+    def overflow(module, arguments):
+        if torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+
+    job = Job(tmp_path, size=6)
+    job.trainer.model.register_forward_pre_hook(overflow)
+    with pytest.raises(torch.OutOfMemoryError):
+        job.train()
+    assert job.session.profile().too_large == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "level", "reason"),
+    [
+        ({"dataset": Streamed()}, Level.SCRIPT, "its dataset is not map-style"),
+        ({"kind": OwnSampler}, Level.SCRIPT, "it overrides _get_train_sampler"),
+        ({"kind": OwnLoss}, Level.SCRIPT, "it overrides compute_loss"),
+        ({"auto_find_batch_size": True}, Level.SCRIPT, "it sets auto_find_batch_size"),
+        ({"model": experts}, Level.MANAGED, "not all of its loss is divided"),
+        ({"collator": learn_the_padding}, Level.MANAGED, "a sample's loss depends on the others"),
+    ],
+)
+def test_what_cannot_be_reshaped_is_left_alone_and_resumes(
+    tmp_path, caplog, arguments, level, reason
+):
+    arguments = arguments | {"max_steps": 5}
+    Job(tmp_path, size=6, at={2: Job.terminate}, **arguments).train()
+    caplog.clear()
+    job = Job(tmp_path, size=6, **arguments).train()
+    assert (job.level, job.steps) == (level, [3, 4, 5])
+    assert sum(reason in each for each in caplog.messages) == 1
+    assert job.session.profile().settings.micro_batch_size is None
+    assert_same(outcome(job.trainer), plain(tmp_path / "plain", **arguments))
+
+
+def test_a_random_collator_keeps_its_micro_batches_and_its_draws(tmp_path, caplog):
+    arguments = {"collator": mask_at_random, "max_steps": 4}
+    expected = outcome(Job(tmp_path / "untuned", **arguments).train().trainer)
+    Job(tmp_path, size=6, at={2: Job.terminate}, **arguments).train()
+    assert_same(outcome(Job(tmp_path, size=1, **arguments).train().trainer), expected)
+    assert "its collator is random" in caplog.text
+
+
+def test_refusals(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match=r"takes a transformers\.Trainer"):
+        trimtab.manage_trainer(recipe.Mean())
+    with pytest.raises(RuntimeError, match="needs all 2 ranks, since it overrides compute_loss"):
+        Job(tmp_path, nodes=2, kind=OwnLoss).train()
+    with pytest.raises(ValueError, match="do not fill a batch"):
+        Job(tmp_path, per_device_train_batch_size=64, dataloader_drop_last=True).train()
+    with pytest.raises(RuntimeError, match="trains once"):
+        Job(tmp_path, max_steps=1).train().train()
+    job = Job(tmp_path)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="2 ranks were started, but the Trainer sees 1"):
+        job.train()
+
+
+def test_importing_trimtab_loads_no_framework():
+    check = "import sys, trimtab; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,0 +1,1 @@
+"""The Managed level for frameworks that own the training loop."""

@@ -1,0 +1,93 @@
+"""Stand in for the Trainer's DataLoader, and give each micro-batch the weight it would have had."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from trimtab.data.loader import Loader
+from trimtab.integrations.hugging_face.epochs import Epochs, Share
+from trimtab.managed.peers import Peers
+from trimtab.protocol.tuning import Settings
+
+
+class Feed:
+    """As much of a DataLoader as the Trainer uses."""
+
+    def __init__(
+        self, dataset: Any, loader: Loader, epochs: Epochs, peers: Peers, micro_batch_size: int
+    ) -> None:
+        self.dataset, self.loader, self.epochs, self._peers = dataset, loader, epochs, peers
+        self.micro_batch_size = micro_batch_size  # the most; it may exceed a rank's share
+        self.batch_size = min(micro_batch_size, -(-epochs.global_batch_size // peers.world))
+        self.accumulation = self.share(0).passes
+        self.reshaped = (micro_batch_size, peers.world) != (epochs.batch, epochs.world)
+        self.step = 0  # whose micro-batches were read last
+        self._epoch = self._skipped = 0
+        self._scripted = loader.workers, loader.prefetch
+
+    def share(self, step: int) -> Share:
+        return self.epochs.share(step, self._peers.rank, self._peers.world, self.micro_batch_size)
+
+    def tune(self, wanted: Settings) -> None:
+        workers, prefetch = self._scripted
+        workers = workers if wanted.loader_workers is None else wanted.loader_workers
+        self.loader.retune(workers, wanted.prefetch or prefetch)
+
+    def samples(self) -> int:
+        """That this rank computed on in its last step, with stand-ins."""
+        _, sizes, passes = self.share(self.step)
+        return sum(sizes) + (passes - len(sizes)) * sizes[-1]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def skip(self, micro_batches: int) -> Feed:
+        """In the next epoch only."""
+        self._skipped = micro_batches // self.accumulation
+        return self
+
+    def __len__(self) -> int:
+        last = self.epochs.steps - 1
+        return last * self.accumulation + self.share(last).passes
+
+    def __iter__(self) -> Iterator[Any]:
+        torch.empty((), dtype=torch.int64).random_()  # as a DataLoader does; dropout draws next
+        first, skipped, self._skipped = self._epoch * self.epochs.steps, self._skipped, 0
+        return self._read(range(first + skipped, first + self.epochs.steps))
+
+    def _read(self, steps: range) -> Iterator[Any]:
+        for step in steps:
+            self.step, share = step, self.share(step)
+            for batch in self.loader.read(step, share.offset, share.sizes):
+                yield batch.data
+            for _ in range(share.passes - len(share.sizes)):  # stand-ins, which get no weight
+                yield copy.copy(batch.data)
+
+    def weigh(
+        self, batches: list[Any], count: Callable[[list[Any]], Any], averaged: bool
+    ) -> list[tuple[Any, float]]:
+        """For each micro-batch of a reshaped step: `num_items_in_batch`, and a factor for its loss.
+
+        `count` is the Trainer's count of items. If `averaged`, it counts over all ranks, and the
+        Trainer multiplies the loss by their number, which undoes DDP's mean at any size. Otherwise
+        that mean has to become one over the full size. Every rank calls this.
+        """
+        epochs, share = self.epochs, self.share(self.step)
+        real = batches[: len(share.sizes)]
+        items = [count(real)] * len(real)
+        if items[0] is not None and not averaged and epochs.world > 1:
+            # Each is divided by the items of the rank that would have had it.
+            first, rounds = share.offset // epochs.batch, epochs.rounds(self.step)
+            homes = [(first + number) // rounds for number in range(len(real))]
+            totals = [0.0] * epochs.world
+            for home, batch in zip(homes, real, strict=True):
+                totals[home] += float(count([batch]))
+            totals = self._peers.add(totals)
+            items = [items[0].new_tensor(totals[home]) for home in homes]
+        undone = averaged and items[0] is not None
+        factor = 1.0 if undone else self._peers.world / epochs.world
+        return [(each, factor) for each in items] + [(items[-1], 0.0)] * (len(batches) - len(real))

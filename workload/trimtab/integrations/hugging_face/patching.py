@@ -1,0 +1,29 @@
+"""Change an object for the length of a block. A callback could reach neither loader nor loss."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def replaced(target: Any, **values: Any) -> Iterator[None]:
+    before = {name: vars(target)[name] for name in values if name in vars(target)}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(target)[name]
+        vars(target).update(before)
+
+
+def wrapped(target: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Each wrapper is called with the method that it stands for, and then that one's arguments."""
+    methods = {
+        name: functools.wraps(method := getattr(target, name))(functools.partial(wrapper, method))
+        for name, wrapper in wrappers.items()
+    }
+    return replaced(target, **methods)
