@@ -3770,6 +3770,93 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              tuning:
+                default:
+                  mode: Auto
+                description: How Trimtab tunes the job while it runs. It never changes the global batch.
+                properties:
+                  activationCheckpointing:
+                    description: Pins activation checkpointing on or off, in the Elastic loop.
+                    type: boolean
+                  bucketMib:
+                    description: The size of a bucket of gradients, in the Elastic loop.
+                    properties:
+                      max:
+                        description: The most.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                      min:
+                        description: The least.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: min must not exceed max
+                      rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                  loaderWorkers:
+                    description: Loader processes for each rank.
+                    properties:
+                      max:
+                        description: The most.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      min:
+                        description: The least.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: min must not exceed max
+                      rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                  microBatchSize:
+                    description: The most samples in one forward pass. Pin it if the loss is not a mean
+                      over samples, as a contrastive one is not.
+                    properties:
+                      max:
+                        description: The most.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                      min:
+                        description: The least.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: min must not exceed max
+                      rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                  mode:
+                    default: Auto
+                    description: Auto tries changes, and keeps those that help. Recommend only records
+                      what it would try. Disabled does neither. Only Auto applies the bounds below.
+                    enum:
+                    - Auto
+                    - Recommend
+                    - Disabled
+                    type: string
+                  prefetch:
+                    description: How many micro-batches each loader process reads ahead.
+                    properties:
+                      max:
+                        description: The most.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                      min:
+                        description: The least.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: min must not exceed max
+                      rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                type: object
               warmRestart:
                 default: true
                 description: Fork workers from a process that has already imported torch. Turn it off
@@ -3870,6 +3957,16 @@ spec:
                   - message
                   type: object
                 type: array
+              bottleneck:
+                description: What limits the job's speed, where Trimtab sees steps.
+                enum:
+                - input
+                - compute
+                - memory bandwidth
+                - memory capacity
+                - interconnect
+                - straggler
+                type: string
               checkpoint:
                 description: The checkpoints that Trimtab's loops write.
                 properties:
@@ -3988,6 +4085,26 @@ spec:
                 description: How often a fault stopped the training since the job started or was last
                   resumed.
                 type: integer
+              knobs:
+                description: The settings in effect. Those that the job's loop does not have are left
+                  out.
+                properties:
+                  activationCheckpointing:
+                    description: Whether activations are computed again in the backward pass.
+                    type: boolean
+                  bucketMib:
+                    description: The size of a bucket of gradients.
+                    type: integer
+                  loaderWorkers:
+                    description: Loader processes for each rank.
+                    type: integer
+                  microBatchSize:
+                    description: The most samples in one forward pass.
+                    type: integer
+                  prefetch:
+                    description: How many micro-batches each loader process reads ahead.
+                    type: integer
+                type: object
               lastFailure:
                 description: The failure that ended the latest failed attempt.
                 properties:
@@ -4047,6 +4164,86 @@ spec:
                 default: 0
                 description: The generation of the spec that this status describes.
                 type: integer
+              performance:
+                description: The job's recent speed, with the evidence for its bottleneck, and advice.
+                properties:
+                  advice:
+                    description: What would help, where no knob does.
+                    items:
+                      description: Something that would help, and that only the job's owner can do.
+                      properties:
+                        message:
+                          description: The evidence, and what to do.
+                          type: string
+                        reason:
+                          description: What, as one word.
+                          type: string
+                      required:
+                      - reason
+                      - message
+                      type: object
+                    type: array
+                  evidence:
+                    description: Why the bottleneck is what it is.
+                    type: string
+                  modelFlopsUtilization:
+                    description: The model's FLOP/s over the GPUs' dense 16-bit peak, if both are known.
+                    type: number
+                  noiseScale:
+                    description: The gradient noise scale, in samples.
+                    type: number
+                  samplesPerSecond:
+                    description: Over all ranks.
+                    type: number
+                  scalingEfficiency:
+                    description: The share of a step that ranks do not spend waiting for each other.
+                    type: number
+                  split:
+                    description: Where a step's time goes.
+                    properties:
+                      checkpoint:
+                        description: Blocked by saves.
+                        type: number
+                      communication:
+                        description: Exposed communication, which includes waiting for slower ranks.
+                        type: number
+                      compute:
+                        description: Forward and backward passes.
+                        type: number
+                      copyToDevice:
+                        description: Copying it to the device, as far as that is exposed.
+                        type: number
+                      data:
+                        description: Waiting for data.
+                        type: number
+                      optimizer:
+                        description: The optimizer's step.
+                        type: number
+                      other:
+                        description: The script's own code between steps.
+                        type: number
+                    required:
+                    - data
+                    - copyToDevice
+                    - compute
+                    - communication
+                    - optimizer
+                    - checkpoint
+                    - other
+                    type: object
+                  stepSeconds:
+                    description: How long a step takes, without saves and evaluations.
+                    type: number
+                  tokensPerSecond:
+                    description: Over all ranks, if batches hold token ids.
+                    type: number
+                required:
+                - evidence
+                - stepSeconds
+                - split
+                - samplesPerSecond
+                - scalingEfficiency
+                type: object
               phase:
                 default: Pending
                 description: The job's state in one word. Succeeded and Failed are final.
@@ -4237,6 +4434,226 @@ spec:
                   - since
                   type: object
                 type: array
+              tuning:
+                description: What the tuner has learnt, and what it is trying.
+                properties:
+                  failed:
+                    description: Changes under which a worker died. One that is listed twice is never
+                      tried again.
+                    items:
+                      description: Values of the settings that Trimtab tunes.
+                      properties:
+                        activationCheckpointing:
+                          description: Whether activations are computed again in the backward pass.
+                          type: boolean
+                        bucketMib:
+                          description: The size of a bucket of gradients.
+                          type: integer
+                        loaderWorkers:
+                          description: Loader processes for each rank.
+                          type: integer
+                        microBatchSize:
+                          description: The most samples in one forward pass.
+                          type: integer
+                        prefetch:
+                          description: How many micro-batches each loader process reads ahead.
+                          type: integer
+                      type: object
+                    type: array
+                  kept:
+                    description: The values that replace the script's own.
+                    properties:
+                      activationCheckpointing:
+                        description: Whether activations are computed again in the backward pass.
+                        type: boolean
+                      bucketMib:
+                        description: The size of a bucket of gradients.
+                        type: integer
+                      loaderWorkers:
+                        description: Loader processes for each rank.
+                        type: integer
+                      microBatchSize:
+                        description: The most samples in one forward pass.
+                        type: integer
+                      prefetch:
+                        description: How many micro-batches each loader process reads ahead.
+                        type: integer
+                    type: object
+                  naps:
+                    default: 0
+                    description: How often in a row it has settled with nothing gained. Each doubles its
+                      least rest.
+                    type: integer
+                  rejected:
+                    description: Changes that are not tried again under these conditions.
+                    items:
+                      description: Values of the settings that Trimtab tunes.
+                      properties:
+                        activationCheckpointing:
+                          description: Whether activations are computed again in the backward pass.
+                          type: boolean
+                        bucketMib:
+                          description: The size of a bucket of gradients.
+                          type: integer
+                        loaderWorkers:
+                          description: Loader processes for each rank.
+                          type: integer
+                        microBatchSize:
+                          description: The most samples in one forward pass.
+                          type: integer
+                        prefetch:
+                          description: How many micro-batches each loader process reads ahead.
+                          type: integer
+                      type: object
+                    type: array
+                  restartedFor:
+                    description: The newest revision for which the workers were restarted.
+                    type: integer
+                  revision:
+                    default: 0
+                    description: Grows whenever the workers are to change a setting.
+                    type: integer
+                  settled:
+                    description: Set while there is nothing left to try.
+                    properties:
+                      dataShare:
+                        description: How much of that the slowest rank waited for data.
+                        type: number
+                      fetchSeconds:
+                        description: How long it took to read a rank's samples for a step.
+                        type: number
+                      generation:
+                        description: The spec's generation.
+                        type: integer
+                      stepSeconds:
+                        description: How long a step took.
+                        type: number
+                      time:
+                        description: When it settled.
+                        format: date-time
+                        type: string
+                      workers:
+                        description: How many trained.
+                        type: integer
+                    required:
+                    - time
+                    - stepSeconds
+                    - dataShare
+                    - fetchSeconds
+                    - workers
+                    - generation
+                    type: object
+                  template:
+                    default: ''
+                    description: Names the pod template of which all this was learnt.
+                    type: string
+                  tooLarge:
+                    description: The least micro-batch that ran out of memory.
+                    type: integer
+                  tooLargeCheckpointed:
+                    description: The same, with activation checkpointing.
+                    type: integer
+                  trial:
+                    description: A change that has yet to prove itself.
+                    properties:
+                      before:
+                        description: The latest steps under the old values.
+                        properties:
+                          error:
+                            description: Its standard error.
+                            type: number
+                          seconds:
+                            description: Their trimmed mean.
+                            type: number
+                        required:
+                        - seconds
+                        - error
+                        type: object
+                      change:
+                        description: The new values.
+                        properties:
+                          activationCheckpointing:
+                            description: Whether activations are computed again in the backward pass.
+                            type: boolean
+                          bucketMib:
+                            description: The size of a bucket of gradients.
+                            type: integer
+                          loaderWorkers:
+                            description: Loader processes for each rank.
+                            type: integer
+                          microBatchSize:
+                            description: The most samples in one forward pass.
+                            type: integer
+                          prefetch:
+                            description: How many micro-batches each loader process reads ahead.
+                            type: integer
+                        type: object
+                      firstLook:
+                        description: 'Once the change has looked good: the steps before it, and those
+                          under it.'
+                        items:
+                          description: How long steps took under one setting.
+                          properties:
+                            error:
+                              description: Its standard error.
+                              type: number
+                            seconds:
+                              description: Their trimmed mean.
+                              type: number
+                          required:
+                          - seconds
+                          - error
+                          type: object
+                        type: array
+                      message:
+                        description: The evidence.
+                        type: string
+                      plan:
+                        description: The Plan under which it is measured. Unset while it waits for a restart.
+                        type: integer
+                      reason:
+                        description: Why it is tried, as one word.
+                        type: string
+                      stage:
+                        default: Trying
+                        description: Trying the new values, Rechecking the old ones, or Confirming the
+                          new ones.
+                        enum:
+                        - Trying
+                        - Rechecking
+                        - Confirming
+                        type: string
+                      undo:
+                        description: The old ones.
+                        properties:
+                          activationCheckpointing:
+                            description: Whether activations are computed again in the backward pass.
+                            type: boolean
+                          bucketMib:
+                            description: The size of a bucket of gradients.
+                            type: integer
+                          loaderWorkers:
+                            description: Loader processes for each rank.
+                            type: integer
+                          microBatchSize:
+                            description: The most samples in one forward pass.
+                            type: integer
+                          prefetch:
+                            description: How many micro-batches each loader process reads ahead.
+                            type: integer
+                        type: object
+                    required:
+                    - change
+                    - undo
+                    - reason
+                    - message
+                    - before
+                    type: object
+                  trials:
+                    default: 0
+                    description: How many there were since tuning last woke.
+                    type: integer
+                type: object
             type: object
         required:
         - metadata

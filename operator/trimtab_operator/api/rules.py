@@ -87,6 +87,15 @@ RULES = [
         "(self.nodes * self.processesPerNode) % self.tensorParallel.size == 0",
         lambda spec: _misfit(spec) != _FITS_JOB,
     ),
+    *(
+        Rule(
+            f"spec.tuning.{knob}",
+            "min must not exceed max",
+            "!has(self.min) || !has(self.max) || self.min <= self.max",
+            lambda bounds: "max" not in bounds or bounds.get("min", 0) <= bounds["max"],
+        )
+        for knob in ("loaderWorkers", "prefetch", "microBatchSize", "bucketMib")
+    ),
     Rule(
         f"{_POD}.containers",
         f"the training container (the one named {TRAINER}, else the first) needs a command, "

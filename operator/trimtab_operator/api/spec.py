@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from trimtab_operator.api.base import DURATION, Duration, Mode, Model
+from trimtab_operator.api.tuning import Tuning
 
 TRAINER = "trainer"
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
@@ -104,6 +105,9 @@ class Spec(Model):
 
     remediation: Remediation = Remediation()
     """How Trimtab answers faults."""
+
+    tuning: Tuning = Tuning()
+    """How Trimtab tunes the job while it runs. It never changes the global batch."""
 
     preflight: bool = False
     """Before the workers first start, and after each resume, measure the pods' GPUs, CPUs and links

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from trimtab.protocol import Level
 from trimtab_operator.api.base import Model
+from trimtab_operator.api.tuning import Bottleneck, Knobs, Performance, TuningRecord
 
 MAX_DECISIONS = 20
 MAX_SUSPECTS = 16
@@ -228,6 +229,14 @@ class Status(Model):
     """Steps committed, where Trimtab sees steps. It is stored every 10 seconds or so."""
     step_time: datetime | None = None
     """When step was last stored."""
+    bottleneck: Bottleneck | None = None
+    """What limits the job's speed, where Trimtab sees steps."""
+    performance: Performance | None = None
+    """The job's recent speed, with the evidence for its bottleneck, and advice."""
+    knobs: Knobs | None = None
+    """The settings in effect. Those that the job's loop does not have are left out."""
+    tuning: TuningRecord | None = None
+    """What the tuner has learnt, and what it is trying."""
     checkpoint: CheckpointRecord | None = None
     """The checkpoints that Trimtab's loops write."""
     interruptions: int = 0

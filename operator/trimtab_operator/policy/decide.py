@@ -23,6 +23,7 @@ from trimtab_operator.policy import (
 from trimtab_operator.policy.actions import DeleteJob, Outcome
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Blame, Ending, Problem, Snapshot
+from trimtab_operator.policy.tuning import diagnosis, tuner
 
 _TERMINATED = Ending(Problem("Terminated", "got a SIGTERM"), Blame.UNKNOWN)
 
@@ -38,7 +39,9 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
         step = draft.step  # as the Plan that this pass may end has it
         _advance(draft)
         tensor_parallel.set_condition(draft)
+        tuner.review(draft)
         progress.store_step(draft, step)
+        diagnosis.describe(draft)
         if telemetry := snapshot.telemetry:
             draft.set_condition("TelemetryAvailable", telemetry.reason == "Available", telemetry)
     suspects.retire(draft)

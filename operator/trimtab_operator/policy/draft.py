@@ -16,6 +16,7 @@ from trimtab_operator.api.status import (
 from trimtab_operator.policy.snapshot import NodeView, Problem, Snapshot
 
 PREPARE_MOVE, MOVE = "PrepareMove", "MovePod"
+RETUNE, ROLL_BACK = "Retune", "RollBack"
 _MESSAGE_CHARS = 1000
 _MAX_AVOIDED_NODES = 64
 
@@ -177,7 +178,9 @@ class Draft:
                 recommended=recommended,
             )
         )
-        del decisions[:-MAX_DECISIONS]
+        if len(decisions) > MAX_DECISIONS:  # trials that came to nothing are forgotten first
+            dull = (each for each in decisions[:-1] if each.action == ROLL_BACK)
+            decisions.remove(next(dull, decisions[0]))
 
     def avoid(self, node: str | None, seconds: float, required: bool) -> None:
         if node:

@@ -10,9 +10,9 @@ from collections import defaultdict
 
 from trimtab.protocol import Level, State
 from trimtab_operator.api.base import Mode, moment
-from trimtab_operator.api.status import Phase, Suspect
+from trimtab_operator.api.status import Decision, Phase, Suspect
 from trimtab_operator.policy import roster, starting, suspects, symptoms
-from trimtab_operator.policy.draft import MOVE, PREPARE_MOVE, Draft
+from trimtab_operator.policy.draft import MOVE, PREPARE_MOVE, RETUNE, ROLL_BACK, Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
 from trimtab_operator.policy.wording import count
@@ -121,9 +121,13 @@ def _cost(draft: Draft) -> float:
     return restart + spec.grace_seconds + min(draft.plan_age, unsaved)
 
 
+def _is_move(decision: Decision) -> bool:
+    return bool(decision.step_seconds_before) and decision.action not in (RETUNE, ROLL_BACK)
+
+
 def _measure_effect(draft: Draft, calm: bool) -> None:
     status = draft.status
-    last = next((d for d in reversed(status.decisions) if d.step_seconds_before), None)
+    last = next((d for d in reversed(status.decisions) if _is_move(d)), None)
     awaited = last and last.recovery_seconds is not None and last.step_seconds_after is None
     if not (awaited or status.moves_in_a_row) or status.phase is not Phase.RUNNING:
         return

@@ -3,10 +3,12 @@
 from typing import Any
 
 from trimtab.protocol import Group, Knobs, Plan
+from trimtab.protocol.tuning import Settings
 from trimtab_operator.api.base import Mode, seconds
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.api.status import CheckpointRecord, Phase, PlanRecord, Status
 from trimtab_operator.policy import patience
+from trimtab_operator.policy.tuning import trials
 
 _EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1}
 
@@ -37,9 +39,11 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
     asked, timeout = status.checkpoint or CheckpointRecord(), spec.remediation.hang_timeout
     interval = spec.checkpoint.interval if spec.checkpoint else "auto"
     auto = spec.remediation.mode is Mode.AUTO
+    tuned = status.tuning
+    settings = Settings(tuned.revision, **dict(trials.wanted(tuned))) if tuned else Settings()
     return Knobs(
         # All that can change a knob within one Plan also makes one of these grow.
-        revision=status.observed_generation + asked.requests + asked.answered,
+        revision=status.observed_generation + asked.requests + asked.answered + settings.revision,
         hang_timeout=seconds(timeout) if timeout else None,
         checkpoint_interval=None if interval == "auto" else seconds(interval),
         checkpoint_keep=spec.checkpoint.keep if spec.checkpoint else Knobs.checkpoint_keep,
@@ -48,4 +52,5 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         failures=status.interruptions,
         start_timeout=patience.for_start(spec, status.start_seconds or 0) if auto else None,
         balance=auto,
+        settings=settings,
     )

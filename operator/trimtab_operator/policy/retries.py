@@ -9,6 +9,7 @@ from trimtab_operator.api.base import moment
 from trimtab_operator.api.status import FailureRecord, Phase
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Problem
+from trimtab_operator.policy.tuning import mishaps
 from trimtab_operator.policy.wording import count
 
 # An attempt that ran this long is taken to have made progress, unless its error is a repeat.
@@ -71,7 +72,12 @@ def charge(draft: Draft, failure: Charge) -> None:
         step=furthest,
         repeats=1 if long_attempt and (draft.spec.checkpoint or progress) else repeats,
     )
-    status.retries = 0 if progress and not _recurs(status.last_failure) else status.retries + 1
+    by_error = problem.reason in (REASONS[Cause.ERROR], REASONS[Cause.DEVICE])
+    explained = mishaps.explain_failure(draft, problem, by_error)
+    if progress and not _recurs(status.last_failure):
+        status.retries = 0
+    elif not explained:
+        status.retries += 1
 
 
 def refund(draft: Draft, node: str | None) -> None:

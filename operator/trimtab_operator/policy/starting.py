@@ -4,7 +4,7 @@ from trimtab.protocol import Level, State
 from trimtab_operator.api.base import moment, seconds
 from trimtab_operator.api.status import Phase
 from trimtab_operator.policy import preflight, retries
-from trimtab_operator.policy.draft import PREPARE_MOVE, Draft
+from trimtab_operator.policy.draft import PREPARE_MOVE, RETUNE, ROLL_BACK, Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
 from trimtab_operator.policy.wording import count
@@ -48,7 +48,7 @@ def announce_running(draft: Draft, who: str) -> None:
     for decision in reversed(draft.status.decisions):
         if decision.recovery_seconds is not None or decision.action in ("Start", "Resume"):
             break
-        if not decision.recommended and decision.action != PREPARE_MOVE:
+        if not decision.recommended and decision.action not in (PREPARE_MOVE, RETUNE, ROLL_BACK):
             decision.recovery_seconds = round(draft.now - decision.time.timestamp(), 2)
     why = Problem("Training", f"plan {draft.status.plan.number} runs on {who}")
     draft.status.phase = Phase.RUNNING

@@ -10,6 +10,10 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def brief(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")
+
+
 def widths(replicas: Sequence[int]) -> str:
     if len(replicas) == 1:
         return f"a replica of width {replicas[0]}"

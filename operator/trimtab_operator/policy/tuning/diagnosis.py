@@ -1,0 +1,100 @@
+"""Name a job's bottleneck, and give its speed."""
+
+import statistics
+from collections.abc import Iterable
+
+from trimtab_operator.api.base import Mode
+from trimtab_operator.api.tuning import Bottleneck, Performance, StepSplit, TuningRecord
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.tuning import advice, peaks, proposals
+from trimtab_operator.policy.tuning.measured import Measured, measure
+from trimtab_operator.policy.wording import brief
+
+_FEWEST_SPANS = 4
+_INPUT_BOUND, _NETWORK_BOUND = 0.1, 0.25  # of a step
+_BUSY_MEMORY = 0.6  # of the bandwidth; a stream of plain copies reaches about 0.9
+_BUSY_CORES = 0.8  # of the SMs; a larger pass could not fill them much further
+_SLOW_NODES = ("SlowCompute", "GpuThrottled")
+
+
+def describe(draft: Draft) -> None:
+    """These figures never rest, so they are stored only when the status is written anyway."""
+    status = draft.status
+    if status.performance and status == draft.snapshot.job.status:
+        return
+    if not (job := measure(draft)):
+        return
+    if len(job.spans) < _FEWEST_SPANS:
+        if status != draft.snapshot.job.status:
+            status.knobs = job.knobs
+        return
+    record, step = status.tuning or TuningRecord(), job.step_seconds
+    status.knobs, (status.bottleneck, evidence) = job.knobs, _bottleneck(draft, job, record)
+    tokens = _total(profile.tokens for profile in job.profiles)
+    flops, peak = _total(profile.flops for profile in job.profiles), peaks.of(job.first.device)
+    split = {name: job.mean(name) for name in vars(job.splits[0])}
+    efficiency = 1 - split["communication"] / (sum(split.values()) or 1)
+    split["copy_to_device"] = split.pop("copy")
+    stuck = record.settled or draft.spec.tuning.mode is not Mode.AUTO
+    status.performance = Performance(
+        evidence=evidence,
+        step_seconds=brief(step),
+        split=StepSplit(**{name: brief(seconds) for name, seconds in split.items()}),
+        samples_per_second=brief(job.first.global_batch_size / step),
+        tokens_per_second=brief(tokens / step) if tokens else None,
+        model_flops_utilization=(
+            brief(flops / step / peak / len(job.splits)) if flops and peak else None
+        ),
+        scaling_efficiency=brief(efficiency),
+        noise_scale=brief(noise) if (noise := job.first.noise_scale) else None,
+        advice=list(advice.give(job, status.bottleneck if stuck else None)),
+    )
+
+
+def _bottleneck(draft: Draft, job: Measured, record: TuningRecord) -> tuple[Bottleneck, str]:
+    waits = job.data_share + job.copy_share
+    if waits >= max(_INPUT_BOUND, job.network_share):
+        what = "data" if job.data_share >= job.copy_share else "the copy of its data"
+        return Bottleneck.INPUT, f"a rank waits for {what} for {waits:.0%} of a step"
+    for each in draft.status.suspects:
+        if each.reason in _SLOW_NODES and not each.ended:
+            return Bottleneck.STRAGGLER, f"on {each.node}, {each.message}"
+    if job.network_share >= _NETWORK_BOUND:
+        evidence = f"every rank waits for the network for {job.network_share:.0%} of a step"
+        return Bottleneck.INTERCONNECT, evidence + _traffic(job)
+    cores, tensor, memory = (
+        _gpu_mean(job, name) for name in ("sm_activity", "tensor_activity", "memory_bandwidth")
+    )
+    signals = {"SMs": cores, "tensor cores": tensor, "memory bandwidth": memory}
+    known = [f"{name} {value:.0%}" for name, value in signals.items() if value is not None]
+    activity = f"; in use: {', '.join(known)}" if known else ""
+    size = job.knobs.micro_batch_size or job.share
+    cramped = proposals.memory_ceiling(job, record) < min(2 * size, job.share)
+    if size < job.share and cramped and (cores or 0) < _BUSY_CORES:
+        evidence = f"memory holds a pass of only {size} of a step's {job.share} samples"
+        return Bottleneck.MEMORY_CAPACITY, evidence + activity
+    working = (job.mean("compute") + job.mean("optimizer")) / job.step_seconds
+    evidence = f"ranks compute for {min(working, 1):.0%} of a step{activity}"
+    streaming = memory is not None and memory >= max(_BUSY_MEMORY, tensor or 0)
+    return Bottleneck.MEMORY_BANDWIDTH if streaming else Bottleneck.COMPUTE, evidence
+
+
+def _gpu_mean(job: Measured, signal: str) -> float | None:
+    values = (getattr(gpu, signal) for each in job.vitals for gpu in each.gpus)
+    known = [value for value in values if value is not None and 0 <= value <= 1]
+    return statistics.fmean(known) if known else None
+
+
+def _traffic(job: Measured) -> str:
+    rates = [
+        (sum(link.bytes for link in each.links) + (each.rdma_bytes or 0)) / each.seconds
+        for each in job.vitals
+        if each.seconds >= 1
+    ]
+    rate = max(rates, default=0)
+    return f"; the busiest pod sends {rate / 1e6:.0f} MB/s" if rate >= 1e6 else ""
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    listed = list(values)
+    return None if None in listed else sum(filter(None, listed))

@@ -1,0 +1,146 @@
+"""What to try next: the knobs that bear on what the job waits for, the most promising first."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trimtab_operator.api.tuning import Bounds, Knobs, Tuning, TuningRecord
+from trimtab_operator.policy.tuning.measured import Measured
+from trimtab_operator.policy.tuning.verdicts import STARVED
+
+IDLE_WORKERS = "IdleWorkers"
+_USUAL_MOST = {"loader_workers": 32, "prefetch": 16, "bucket_mib": 512}  # unless the spec says
+_HEADROOM = 1.3  # loader workers, over those that would just keep up
+_EXPOSED = 0.05  # of a step, spent on the network
+_ROOM_FOR_ACTIVATIONS = 4  # times the checkpointed memory
+
+
+@dataclass(frozen=True)
+class Proposal:
+    change: Knobs
+    reason: str
+    message: str
+
+
+def propose(job: Measured, spec: Tuning, record: TuningRecord) -> Iterator[Proposal]:
+    """Those that are within the bounds and the memory, and have not been tried."""
+    for source in (_feed, _resize, _recompute, _rebucket, _give_back):
+        for proposal in source(job, record):
+            change = _within(proposal.change, spec, job.knobs)
+            tried = change in record.rejected or record.failed.count(change) > 1
+            if change.given() and not tried and _fits(job, record, change):
+                yield Proposal(change, proposal.reason, proposal.message)
+
+
+def bounded(name: str, value: int, spec: Tuning) -> int:
+    limit: Bounds | bool | None = getattr(spec, name)
+    if not isinstance(limit, Bounds):
+        return value if limit is None else limit
+    return max(min(value, value if limit.max is None else limit.max), limit.min or 0)
+
+
+def memory_ceiling(job: Measured, record: TuningRecord) -> int:
+    """The largest micro-batch that is worth a try."""
+    failed = too_large(record, job.knobs)
+    return min(job.largest_micro_batch, failed - 1 if failed else job.share)
+
+
+def too_large(record: TuningRecord, knobs: Knobs) -> int | None:
+    return record.too_large_checkpointed if knobs.activation_checkpointing else record.too_large
+
+
+def _within(change: Knobs, spec: Tuning, now: Knobs) -> Knobs:
+    values, current = change.given(), now.given()
+    for name, value in values.items():
+        if getattr(getattr(spec, name), "max", None) is None and name in _USUAL_MOST:
+            value = min(value, max(_USUAL_MOST[name], current[name]))
+        values[name] = bounded(name, value, spec)
+    switch = "activation_checkpointing"
+    if switch in values and values[switch] == current[switch]:  # the size was only to go with it
+        return Knobs()
+    return Knobs.model_validate({n: value for n, value in values.items() if value != current[n]})
+
+
+def _fits(job: Measured, record: TuningRecord, change: Knobs) -> bool:
+    def waiting(knobs: Knobs) -> int:
+        size = knobs.micro_batch_size or job.share
+        return (knobs.loader_workers or 0) * (knobs.prefetch or 0) * size
+
+    then = job.knobs | change
+    if (then.micro_batch_size or 0) >= (too_large(record, then) or math.inf):
+        return False
+    return waiting(then) <= max(waiting(job.knobs), job.loading.most_samples)
+
+
+def _feed(job: Measured, _: TuningRecord) -> Iterator[Proposal]:
+    workers, prefetch, loading = job.knobs.loader_workers, job.knobs.prefetch, job.loading
+    if workers is None or job.data_share < STARVED:
+        return
+    message = f"a rank waits for data for {job.data_share:.0%} of a step"
+    # Workers that wait for storage need no CPU meanwhile, and so may outnumber the CPUs.
+    busy = math.ceil(loading.cpus / max(job.cpu_share, 0.01))
+    waiting = (prefetch or 1) * (job.knobs.micro_batch_size or job.share)  # samples, for each
+    most = min(busy, loading.most_workers, loading.most_samples // waiting)
+    enough = _workers_needed(job)
+    more = min(max(enough, math.ceil(1.5 * workers), 1), most)
+    deeper = [Knobs(prefetch=2 * prefetch)] if workers and prefetch else []
+    wider = [Knobs(loader_workers=n) for n in (more, (more + workers + 1) // 2) if n > workers]
+    # With workers enough on average, the waits come from fetches that are slow now and then.
+    for change in deeper + wider if enough <= workers else wider:
+        yield Proposal(change, "InputBound", message)
+
+
+def _give_back(job: Measured, _: TuningRecord) -> Iterator[Proposal]:
+    workers, enough = job.knobs.loader_workers or 0, _workers_needed(job)
+    if workers > 2 * enough and job.data_share < STARVED / 2:
+        busy = job.loading.fetch_seconds / job.step_seconds / workers
+        message = f"the loader's workers are busy for {busy:.0%} of the time"
+        yield Proposal(Knobs(loader_workers=enough + 1), IDLE_WORKERS, message)
+
+
+def _workers_needed(job: Measured) -> int:
+    fed_step = job.step_seconds * max(1 - job.data_share, 0.01)
+    return max(math.ceil(_HEADROOM * job.loading.fetch_seconds / fed_step), 1)
+
+
+def _resize(job: Measured, record: TuningRecord) -> Iterator[Proposal]:
+    if not (size := job.knobs.micro_batch_size):
+        return
+    ceiling, passes = memory_ceiling(job, record), math.ceil(job.share / size)
+    message = f"a step takes {passes} passes, and memory has room for larger ones"
+    for factor in (4, 2):
+        if (larger := _even(job, min(factor * size, ceiling))) > size:
+            yield Proposal(Knobs(micro_batch_size=larger), "SmallMicroBatch", message)
+    if size > 1 and not job.first.restarts_to_resize:
+        smaller = Knobs(micro_batch_size=_even(job, math.ceil(size / 2)))
+        yield Proposal(smaller, "LargeMicroBatch", "a smaller pass may make better use of caches")
+
+
+def _recompute(job: Measured, record: TuningRecord) -> Iterator[Proposal]:
+    size, checkpointing = job.knobs.micro_batch_size, job.knobs.activation_checkpointing
+    if checkpointing is None or not size:
+        return
+    ceiling = memory_ceiling(job, record)
+    if checkpointing:
+        room = min(job.largest_micro_batch // _ROOM_FOR_ACTIVATIONS, size)
+        if fitting := min(room, (record.too_large or 2 * size) // 2):
+            change = Knobs(activation_checkpointing=False, micro_batch_size=_even(job, fitting))
+            yield Proposal(change, "Recomputation", "activations are computed twice")
+    elif size < job.share and ceiling < min(2 * size, job.share):
+        change = Knobs(activation_checkpointing=True, micro_batch_size=_even(job, 2 * size))
+        yield Proposal(change, "MemoryBound", f"memory holds a pass of only {size} samples")
+
+
+def _rebucket(job: Measured, _: TuningRecord) -> Iterator[Proposal]:
+    if (size := job.knobs.bucket_mib) and len(job.splits) > 1 and job.network_share >= _EXPOSED:
+        message = f"every rank waits for the network for {job.network_share:.0%} of a step"
+        for other in (max(size // 4, 1), 4 * size):
+            yield Proposal(Knobs(bucket_mib=other), "ExposedCommunication", message)
+
+
+def _even(job: Measured, most: int) -> int:
+    """The size that passes of at most so many samples really have."""
+    passes = math.ceil(job.share / max(most, 1))
+    if job.first.restarts_to_resize:  # all passes are alike
+        passes = next((n for n in range(passes, passes + 1024) if job.share % n == 0), job.share)
+    return math.ceil(job.share / passes)

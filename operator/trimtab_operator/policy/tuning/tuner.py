@@ -1,0 +1,141 @@
+"""One pass of the tuner: obey the spec, judge the trial, and begin the next one or settle."""
+
+from trimtab_operator.api.base import Mode, moment
+from trimtab_operator.api.tuning import Bounds, Knobs, Rest, TuningRecord
+from trimtab_operator.policy.draft import RETUNE, Draft
+from trimtab_operator.policy.snapshot import Problem
+from trimtab_operator.policy.tuning import mishaps, proposals, trials, verdicts
+from trimtab_operator.policy.tuning.measured import Measured, measure
+from trimtab_operator.policy.tuning.proposals import Proposal
+
+_MAX_TRIALS = 24  # before it settles, whatever is left
+_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 10.0, 3600.0
+_WAKE_SPANS = 16
+_WAKE_SPEED, _WAKE_DATA_SHARE, _WAKE_FETCH = 1.25, 0.05, 3.0  # changes that are more than noise
+_RESTART_SECONDS, _RESTART_SHARE = 30.0, 0.1  # the least that one costs; of the time trained
+
+
+def review(draft: Draft) -> None:
+    """Call it last, since a failure may have rolled a trial back."""
+    status, spec, stored = draft.status, draft.spec, draft.snapshot.job.status.tuning
+    job = measure(draft)
+    record = status.tuning or TuningRecord(template=spec.revision)
+    if record.template != spec.revision or spec.tuning.mode is Mode.DISABLED:
+        record = TuningRecord(revision=record.revision, template=spec.revision)
+    elif spec.tuning.mode is Mode.RECOMMEND:
+        record.kept, record.trial = Knobs(), None
+    else:
+        _obey_bounds(draft, record, job)
+    trial = record.trial
+    if trial and (trial.plan not in (None, status.plan.number) or not status.start_time):
+        trials.roll_back(draft, record, Problem("Interrupted", "the job changed meanwhile"))
+    before = trials.wanted(stored) if stored else Knobs()
+    if job and trials.wanted(record) == before and spec.tuning.mode is not Mode.DISABLED:
+        _tune(draft, record, job)
+    record.revision += trials.wanted(record) != before
+    if status.tuning or record.revision or (job and spec.tuning.mode is not Mode.DISABLED):
+        status.tuning = record
+
+
+def _obey_bounds(draft: Draft, record: TuningRecord, job: Measured | None) -> None:
+    spec, trial = draft.spec.tuning, record.trial
+    if trial and any(proposals.bounded(n, v, spec) != v for n, v in trial.change.given().items()):
+        trials.roll_back(draft, record, Problem("OutOfBounds", "spec.tuning no longer allows it"))
+    current = job.knobs | (trial.undo if trial else Knobs()) if job else Knobs()
+    values, forced = (current | record.kept).given(), {}
+    for name in Knobs.model_fields:
+        limit = getattr(spec, name)
+        if isinstance(limit, Bounds):  # a pin needs no word from the workers
+            limit = limit.max if limit.max is not None and limit.max == (limit.min or 0) else None
+        if limit is not None and limit != getattr(record.kept, name):
+            forced[name] = limit
+        elif name in values and proposals.bounded(name, values[name], spec) != values[name]:
+            forced[name] = proposals.bounded(name, values[name], spec)
+    if forced:
+        trials.roll_back(draft, record, Problem("OutOfBounds", "spec.tuning changed meanwhile"))
+        change = Knobs.model_validate(forced)
+        message = f"set {trials.describe(current, change)}, as spec.tuning asks"
+        draft.record(RETUNE, Problem("Bounded", message))
+        record.kept |= change
+
+
+def _tune(draft: Draft, record: TuningRecord, job: Measured) -> None:
+    auto = draft.spec.tuning.mode is Mode.AUTO
+    if auto and _heed_memory(draft, record, job):
+        return
+    if trials.needs_restart(job, trials.wanted(record)) and record.restarted_for != record.revision:
+        _restart(draft, record)
+    elif record.trial:
+        trials.advance(draft, record, record.trial, job)
+    elif len(job.spans) >= verdicts.BASELINE_SPANS and _is_awake(draft, record, job):
+        _choose(draft, record, job)
+
+
+def _heed_memory(draft: Draft, record: TuningRecord, job: Measured) -> bool:
+    size, known = job.too_large, proposals.too_large(record, job.knobs)
+    if not size or (known and size >= known):
+        return False
+    mishaps.note_too_large(draft, record, job.knobs, size)
+    return True
+
+
+def _restart(draft: Draft, record: TuningRecord) -> None:
+    record.restarted_for = record.revision
+    message = f"to take micro-batches of {trials.wanted(record).micro_batch_size}"
+    draft.halt("RestartWorkers", Problem("BatchReshaped", message), graceful=True)
+
+
+def _choose(draft: Draft, record: TuningRecord, job: Measured) -> None:
+    candidates = proposals.propose(job, draft.spec.tuning, record)
+    offered = list(candidates) if record.trials < _MAX_TRIALS else []
+    if draft.spec.tuning.mode is Mode.RECOMMEND:
+        _recommend(draft, job, offered)
+    elif offered:
+        if due := [each for each in offered if _is_affordable(draft, job, each)]:
+            trials.begin(draft, record, job, due[0])
+        return
+    record.naps += 1
+    record.settled = Rest(
+        time=moment(draft.now),
+        step_seconds=verdicts.summarise(job.spans).seconds,
+        data_share=round(job.data_share, 3),
+        fetch_seconds=round(job.loading.fetch_seconds, 4),
+        workers=len(job.splits),
+        generation=draft.status.observed_generation,
+    )
+
+
+def _recommend(draft: Draft, job: Measured, offered: list[Proposal]) -> None:
+    for each in offered[:1]:
+        message = f"try {trials.describe(job.knobs, each.change)}, since {each.message}"
+        draft.record(RETUNE, Problem(each.reason, message), recommended=True)
+
+
+def _is_affordable(draft: Draft, job: Measured, proposal: Proposal) -> bool:
+    """A job that has run for long is likely to run for as long again, and repay a restart."""
+    if not trials.needs_restart(job, proposal.change):
+        return True
+    cost = max(draft.status.start_seconds or 0, _RESTART_SECONDS)
+    return draft.plan_age * _RESTART_SHARE >= cost
+
+
+def _is_awake(draft: Draft, record: TuningRecord, job: Measured) -> bool:
+    if not (rest := record.settled):
+        return True
+    if (rest.workers, rest.generation) == (len(job.splits), draft.status.observed_generation):
+        least = min(_FIRST_REST_SECONDS * 2 ** min(record.naps - 1, 10), _LONGEST_REST_SECONDS)
+        if draft.now < rest.time.timestamp() + least or not _has_changed(rest, job):
+            return False
+    record.settled, record.rejected, record.trials = None, [], 0
+    return True
+
+
+def _has_changed(rest: Rest, job: Measured) -> bool:
+    if len(job.spans) < _WAKE_SPANS:
+        return False
+    speed = verdicts.summarise(job.spans[-_WAKE_SPANS:]).seconds / rest.step_seconds
+    return (
+        max(speed, 1 / speed) >= _WAKE_SPEED
+        or job.data_share >= rest.data_share + _WAKE_DATA_SHARE
+        or job.loading.fetch_seconds * _WAKE_FETCH < rest.fetch_seconds
+    )
