@@ -1,5 +1,6 @@
 """Place a scenario's faults in a worker, by wrapping the private functions that they strike in."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -16,7 +17,10 @@ from trimtab.comm.gloo import GlooGroup
 from trimtab.comm.group import Interrupted
 from trimtab.elastic import gradients, transfer, vote
 from trimtab.elastic.member import Member
+from trimtab.elastic.step import Step
 from trimtab.parallel import lending, reshard
+from trimtab.protocol.tuning import Settings
+from trimtab.session.session import Session
 
 EVALUATION_SECONDS = 4.5
 _member = None
@@ -56,6 +60,22 @@ def install(faults):
     _wrap(lending.Lending, "serve", after=lambda _: reach("lend"))
     _wrap(writing.Save, "write_part", before=lambda *_: reach("save"))
     return reach
+
+
+def turn_knobs():
+    """In the operator's stead. Each worker notes the settings that it applies."""
+    gradients._MIB = 100
+
+    def knobs(session):
+        turn = steps_done() + session.local_rank
+        settings = Settings(turn, turn % 3, 1 + turn % 2, 1 + turn % 4, turn % 2 == 0, 1 + turn % 7)
+        return dataclasses.replace(session.plan.knobs, settings=settings)
+
+    def on_step(step):
+        note("settings", step=step.number, **where(), **vars(step._shop.dials.describe().settings))
+
+    Session.knobs = property(knobs)
+    _wrap(Step, "__enter__", before=on_step)
 
 
 def where():

@@ -12,6 +12,8 @@ from tests.elastic.scenario import Scenario, note
 def main():
     scenario = Scenario.read()
     reach = faults.install(scenario.faults)
+    if scenario.turning:
+        faults.turn_knobs()
     model, optimizer, scheduler = recipe.build()
     model.layers[1].register_forward_hook(lambda *_: reach("forward" * model.training))
     model.layers[1].weight.register_hook(lambda _: reach("backward"))

@@ -72,10 +72,10 @@ class ElasticDials(Dials):
         return needed
 
     def cure_recomputation(self, error: BaseException | None) -> bool:
-        """Returns whether the error may have come of checkpointing that the script did not ask for."""
-        # In the first such step any of torch's errors may have. If not, it will come again.
-        kinds = (Impure, CheckpointError if self._blocks.proven else RuntimeError)
-        if ours := self._switched and self._recomputes and isinstance(error, kinds):
+        """Returns whether checkpointing that the script did not ask for may be the cause."""
+        # In its first step, that goes for any of torch's errors. Another cause will come again.
+        suspect = CheckpointError if self._blocks.proven or not self._recomputes else RuntimeError
+        if ours := self._switched and isinstance(error, (Impure, suspect)):
             self._objections.add(RECOMPUTATION)
         return ours
 

@@ -43,6 +43,8 @@ class Recomputation:
             self._switches = [each for each in modules if hasattr(each, _FLAG)]
         self.possible = bool(self._blocks) and not any(map(_is_compiled, modules))
         self.proven = False  # a step has been committed with the switch turned
+        if any(getattr(getattr(m, "config", None), "num_kv_shared_layers", 0) for m in modules):
+            self.possible = False  # its layers pass keys on in a cache, which the switch takes away
         self._passes = 0  # tries at a step
 
     @property
@@ -64,6 +66,10 @@ class Recomputation:
             for module in self._switches if change else ():
                 stack.enter_context(_setting(module, _FLAG, wanted))
                 stack.enter_context(_setting(module, _FUNCTION, self._checkpoint))
+            if self._switches and self.possible and (change or examine):
+                check = functools.partial(self._refuse_prefix, change)
+                hook = self._blocks[0].register_forward_pre_hook(check, with_kwargs=True)
+                stack.enter_context(hook)
             for block in self._blocks if not self._switches and (change or examine) else ():
                 forward = functools.partial(self._forward, block, block.forward, change)
                 stack.enter_context(_setting(block, "forward", forward))
@@ -102,6 +108,12 @@ class Recomputation:
         output = self._checkpoint(call, *tensors) if on else forward(*args, **kwargs)
         self._require(before == self._traces(block, inputs) and chance == _generator_states(), on)
         return output
+
+    def _refuse_prefix(self, on: bool, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Hugging Face's switch drops the cache, and with it whatever the script has put there."""
+        if not torch.compiler.is_compiling():
+            caches = (each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length"))
+            self._require(not any(each.get_seq_length() for each in caches), on)
 
     def _require(self, condition: bool, on: bool) -> None:
         if not condition:

@@ -1,0 +1,82 @@
+"""A pod's report has one Profile for all its workers."""
+
+import dataclasses
+
+from trimtab.agent import profiles
+from trimtab.agent.messages import Beat
+from trimtab.agent.team import Team
+from trimtab.protocol import (
+    MAX_REPORT_BYTES,
+    MAX_WORKERS,
+    TIMED_SPANS,
+    Cause,
+    Failure,
+    Group,
+    Level,
+    Plan,
+    Report,
+    Stage,
+    Timing,
+    WorkerReport,
+    decode,
+    encode,
+)
+from trimtab.protocol.tuning import MAX_SPANS, Loading, Profile, Settings, Split
+
+
+def team_of(count, plan):
+    team = Team(plan, "pod")
+    for local in range(count):
+        team.fill(local, pid=100 + local, rank=local, born=plan.number)
+    return team
+
+
+def beat(team, local, profile, group=2, timing=None):
+    worker = WorkerReport(Stage.MEMBER, born=2, group=group)
+    team.hear(Beat(local, Level.ELASTIC, worker, 1e6, timing=timing, profile=profile), id)
+    return team.amend(Report())
+
+
+def test_it_has_the_highest_costs_the_lowest_limits_and_the_sum_of_the_work():
+    one = Profile(Settings(3, 2, 2, 8, False, 25), 5, (1.0,) * 5, (Split(data=1),), tokens=10)
+    one = dataclasses.replace(one, loading=Loading(1, 0.5, 2, 9, 50), largest_micro_batch=30)
+    two = Profile(Settings(3, 2, 2, 4, None, 25), 4, (2.0,) * 4, (Split(copy=1),), tokens=12)
+    two = dataclasses.replace(two, loading=Loading(2, 0.2, 2, 7, 60), largest_micro_batch=7)
+    two = dataclasses.replace(two, too_large=8)
+    assert profiles.merge({2: two, 0: one}) == dataclasses.replace(
+        two,
+        splits=(Split(data=1), Split(), Split(copy=1)),
+        loading=Loading(2, 0.5, 2, 7, 50),
+        tokens=22,
+    )
+
+
+def test_all_seated_workers_must_have_one_of_this_group_and_one_revision():
+    team = team_of(3, Plan(2, ("pod",), group=Group(1, 3, 1, absent=(2,))))
+    assert beat(team, 0, Profile(Settings(1))).profile is None
+    assert beat(team, 1, Profile(Settings(0))).profile is None
+    assert beat(team, 1, Profile(Settings(1)), group=1).profile is None
+    assert beat(team, 1, Profile(Settings(1))).profile == Profile(Settings(1))
+
+
+def test_the_mark_changes_only_with_news_for_a_trial():
+    team, first = team_of(1, Plan(2, ("pod",))), Settings(1)
+    history = [Profile(first, spans) for spans in range(50)]
+    history += [Profile(Settings(2)), None, Profile(Settings(2)), Profile(Settings(2), too_large=4)]
+    reports = [Report(), *(beat(team, 0, each) for each in history)]
+    news = [
+        i for i in range(len(history)) if reports[i].profile_mark != reports[i + 1].profile_mark
+    ]
+    assert news == [0, 4, 8, 12, 16, 24, 32, 50, 53]
+
+
+def test_the_largest_pods_report_fits_with_a_failure():
+    team = team_of(MAX_WORKERS, Plan(2, ("pod",), group=Group(1, MAX_WORKERS, 1)))
+    long = 0.0001234
+    profile = Profile(Settings(), 99, (long,) * MAX_SPANS, (Split(*[long] * 7),), flops=1e18)
+    timing = Timing((0.000123,) * TIMED_SPANS, 128, 0.123, 1e9)
+    for local in range(MAX_WORKERS):
+        worker = WorkerReport(Stage.MEMBER, born=2, group=2, store_port=54321, gpu="G" * 40)
+        team.hear(Beat(local, Level.ELASTIC, worker, 1e6, timing=timing, profile=profile), id)
+    line = encode(team.amend(Report(failure=Failure(Cause.ERROR, "x" * 200, "x" * 4000))))
+    assert len(line) < MAX_REPORT_BYTES and decode(line, Report).profile.spans == 99
