@@ -380,3 +380,12 @@ def test_nothing_is_forked_into_a_pod_that_is_nearly_full(make_loader, caplog, m
     loader = make_loader(range(9), 2, tunable=True)
     assert children() <= before
     assert gave_up(loader, caplog, "too little memory")
+
+
+def test_the_nursery_goes_when_memory_runs_short(make_loader, caplog, monkeypatch):
+    before = children()
+    loader = make_loader(range(9), 2, tunable=True)
+    monkeypatch.setattr(Room, "measure", lambda: Room(1.0, 0, 2**20))
+    loader.loading(2)
+    assert children() <= before
+    assert gave_up(loader, caplog, "nearly out of memory")

@@ -39,6 +39,7 @@ class Limits:
         if pid:
             self._worker_bytes = max(self._worker_bytes, private_bytes(pid))
         self._room = Room.measure()
+        self._supply.make_way(self._room.memory)
         self._workers = self._supply.workers
         self._waiting = sum(map(len, pool.ready)) if pool else 0
         self._due = now if pool and not pid else now + _MEASURE_EVERY_SECONDS

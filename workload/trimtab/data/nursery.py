@@ -53,7 +53,7 @@ class Nursery:
         finally:
             theirs.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._process = process
+        self._process, self.pid = process, process.pid or 0
         # At exit multiprocessing waits for its children. Its own finalizers, unlike atexit's, are
         # sure to run before that.
         self.close = Finalize(self, _stop, (process, self.channel), exitpriority=0)

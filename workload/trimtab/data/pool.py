@@ -58,6 +58,7 @@ class Pool:
         self._workers: list[_Worker] = []
         self._wanted: list[range] = []
         self._nursery = Nursery(fetch, only_added=not own)
+        self.nursery_pid = self._nursery.pid
         self._poll = select.poll()
         self._poll.register(self._nursery.channel, select.POLLIN)
         self.resize(own)

@@ -16,7 +16,7 @@ from trimtab.data.descriptors import can_separate
 from trimtab.data.fetch import Fetcher, generators_preserved
 from trimtab.data.meter import Cost, Costs, count_bytes
 from trimtab.data.pool import Pool
-from trimtab.data.room import Room, anonymous_bytes
+from trimtab.data.room import Room, anonymous_bytes, private_bytes
 from trimtab.data.snapshot import Snapshot
 from trimtab.data.worker import Unfit
 
@@ -85,6 +85,13 @@ class Supply:
         except Unfit as reason:
             self._give_up(reason)
             return None
+
+    def make_way(self, free_bytes: int) -> None:
+        """The nursery keeps each page that the trainer rewrites. The job's needs come first."""
+        if self.pool is not None and not self.own:
+            held = private_bytes(self.pool.nursery_pid)
+            if free_bytes < held:
+                self._give_up(Unfit("the pod is nearly out of memory"))
 
     def close(self) -> None:
         if self.pool is not None:

@@ -81,6 +81,8 @@ class _Reader:
 
 
 def _field(line: str, field: str, place: str) -> str:
+    if line.lstrip().startswith("["):
+        raise CommandError(f"{place}: an array, not JSON Lines: `jq -c '.[]'` converts a file")
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
