@@ -1,5 +1,7 @@
 """The loss is |weights - sample|² / 2, and the weights stay put, so the noise scale is known."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -88,6 +90,6 @@ def test_a_signal_that_is_lost_in_the_noise_gives_no_estimate():
 
 def test_samples_are_as_rare_as_their_cost_demands(monkeypatch):
     meter, now = noise.Noise(), iter(range(10_000))
-    monkeypatch.setattr(noise.time, "thread_time", lambda: next(now) / 100)
+    monkeypatch.setattr(noise, "time", SimpleNamespace(perf_counter=lambda: next(now) / 100))
     sampled = [meter.square([torch.ones(1)]) for step in range(1000) if meter.due(step, 0.1)]
     assert 0.001 < len(sampled) * 0.01 / (1000 * 0.1) < 0.002

@@ -39,9 +39,9 @@ class ForwardTimer:
             self._attach()
         self._profiler.enter(Activity.COMPUTE)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, reduces: bool) -> None:
         self._detach()
-        time_backward(self._profiler, loss)
+        time_backward(self._profiler, loss, reduces)
 
     def stop(self) -> None:
         self._detach()

@@ -66,7 +66,7 @@ class Step:
         self._feed, self._model, self._watch = feed, model, instruments.watch
         self._profiler, self._timer = instruments.profiler, instruments.timer
         self._noise = instruments.noise
-        self._first = self._last = False
+        self._first = self._last = self._reduces = False  # of the micro-batch in hand
         self._factor: float | None = None  # of the micro-batch in hand
         self._started = self._scaled = self._finished = False
 
@@ -92,7 +92,7 @@ class Step:
             batch = next(batches, None)
             self._factor, self._scaled = weight * peers.world / (total or 1), False
             self._first, self._last = index == 0, index == len(own) - 1
-            with self._synchronising(self._last):
+            with self._synchronising():
                 batch = batch if weight else self._stand_in(weights)
                 self._timer.start()
                 try:
@@ -111,7 +111,7 @@ class Step:
             raise RuntimeError("step.scale() belongs inside the loop over step.micro_batches()")
         self._scaled, scaled = True, loss * self._factor
         self._feed.dials.watch_norms()
-        self._timer.backward(scaled)
+        self._timer.backward(scaled, self._reduces)
         self._noise.watch(scaled, self._factor, self._first, self._last)
         return scaled
 
@@ -132,10 +132,12 @@ class Step:
         index = weights[rank].index(max(weights[rank]))
         return next(itertools.islice(self._feed.load(self.number, rank), index, None))
 
-    def _synchronising(self, last: bool) -> contextlib.AbstractContextManager[None]:
+    def _synchronising(self) -> contextlib.AbstractContextManager[None]:
         """DDP reduces once a step. FSDP2 would need whole gradients for that, so it is left be."""
         no_sync = getattr(self._model, "no_sync", None)
-        if last or no_sync is None or getattr(self._model, "static_graph", False):
+        if self._last or no_sync is None or getattr(self._model, "static_graph", False):
+            self._reduces = True
             return contextlib.nullcontext()
+        self._reduces = False
         context: contextlib.AbstractContextManager[None] = no_sync()
         return context

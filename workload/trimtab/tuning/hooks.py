@@ -16,11 +16,11 @@ def time_optimizer(profiler: Profiler, optimizer: torch.optim.Optimizer) -> None
     optimizer.register_step_post_hook(marker(profiler, Activity.OTHER))
 
 
-def time_backward(profiler: Profiler, loss: Tensor) -> None:
-    """The forward pass has ended in `loss`, and its backward pass is next."""
+def time_backward(profiler: Profiler, loss: Tensor, reduces: bool = True) -> None:
+    """The forward pass has ended in `loss`. Its backward pass is next, and may reduce gradients."""
     profiler.enter(Activity.BACKWARD)
     profiler.inspect(loss)
-    if profiler.active:
+    if reduces and profiler.active:
         around_reduction(
             loss, marker(profiler, Activity.COMMUNICATION), marker(profiler, Activity.OTHER)
         )

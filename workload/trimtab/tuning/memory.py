@@ -6,6 +6,7 @@ All memory above what a worker holds between steps is taken to grow with the mic
 from __future__ import annotations
 
 import resource
+import time
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from trimtab.data.room import Room
 _MOST_GROWTH = 16  # times the largest that has run: a small peak says little
 _GPU_SHARE = 0.8  # of the free memory; the rest is for fragmentation and for longer samples
 _CPU_SHARE = 0.5  # the loader grows into the same memory, and to run out of it is fatal
+_ROOM_SECONDS = 20.0  # reading the cgroups takes milliseconds
 
 
 class Memory:
@@ -23,6 +25,7 @@ class Memory:
         self._device, self._cuda = device, device.type == "cuda"
         self._peak = 0  # the script may reset CUDA's
         self._resident = 0 if self._cuda else _resident_bytes()
+        self._ceiling, self._ceiling_until = 0, 0.0  # of the resident size
 
     def largest(self, ran: int) -> int:
         """Call it between steps. `ran` is the largest micro-batch that has run."""
@@ -40,10 +43,13 @@ class Memory:
 
     def _measure_cpu(self) -> tuple[int, float]:
         """malloc keeps what a step has freed, so the base is the size before the first step."""
-        resident = _resident_bytes()
-        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._peak = max(peak, resident, self._resident + 1)
-        return self._resident, _CPU_SHARE * (Room.measure().memory + resident - self._peak)
+        if (now := time.monotonic()) >= self._ceiling_until:
+            resident = _resident_bytes()
+            self._peak = max(self._peak, resident, self._resident + 1)
+            self._ceiling = resident + Room.measure().memory
+            self._ceiling_until = now + _ROOM_SECONDS
+        self._peak = max(self._peak, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        return self._resident, _CPU_SHARE * (self._ceiling - self._peak)
 
 
 def _resident_bytes() -> int:

@@ -40,14 +40,14 @@ class Noise:
 
     def square(self, tensors: Sequence[Tensor]) -> Tensor:
         """Their squared norm, on their device."""
-        began = time.thread_time()
+        began = time.perf_counter()
         norms: list[Tensor] = []
         for dtype in dict.fromkeys(each.dtype for each in tensors):
             alike = [each for each in tensors if each.dtype is dtype]
             norms += torch._foreach_norm(alike, 2, torch.promote_types(dtype, torch.float32))
         square = torch.stack(norms).double().square().sum()
         queued = sum(each.nbytes for each in tensors) if square.is_cuda else 0
-        self._costs[-1] += time.thread_time() - began + queued / _DEVICE_BYTES_PER_SECOND
+        self._costs[-1] += time.perf_counter() - began + queued / _DEVICE_BYTES_PER_SECOND
         return square
 
     def add(self, small: float, weight: float, large: float, total: float, samples: int) -> None:

@@ -230,6 +230,8 @@ class Profiler:
         now = self._timeline.since
         if news or self._facts is None or now - self._described >= _FACTS_SECONDS:
             self._facts, self._described = self._describe(), now
+        elif self._spans > MAX_SPANS:  # no trial waits for it
+            return
         timed = sum(steps for steps, _ in self._splits)
         totals = zip(*(split for _, split in self._splits), strict=True)
         steps, samples, tokens = map(sum, zip((0, 0, 0.0), *self._latest, strict=True))
