@@ -19,6 +19,7 @@ def measure() -> Iterator[Figure]:
         for _ in os.sched_getaffinity(0):
             stack.enter_context(jobs.started([sys.executable, "-c", "while True: pass"], folder))
         spec = {"nodes": WORKERS, "minNodes": 2, "checkpoint": {"path": str(folder / "saves")}}
+        spec["tuning"] = {"mode": "Auto"}
         command = jobs.trimtab_run(["-m", "benchmarks.workloads.elastic", folder], folder, **spec)
         stack.enter_context(jobs.started(command, folder))
         journal = Journal(folder)

@@ -6,6 +6,7 @@ import pytest
 
 from e2e.harness import Job
 from e2e.harness.example import STEPS, Example
+from e2e.harness.job import has_started
 
 pytestmark = pytest.mark.usefixtures("operator")
 
@@ -22,7 +23,7 @@ def test_a_dead_node_and_a_drain_lose_no_step(cluster, namespace):
 
     def trains_without(pod, size):
         def accept(status):
-            running = status["phase"] == "Running" and status["decisions"][-1]["action"] == "Start"
+            running = has_started(status)
             return running and pod not in status["pods"] and status["plan"]["size"] == size
 
         return job.wait_for(f"to train on {size} pods without {pod}", accept)

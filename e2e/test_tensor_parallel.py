@@ -7,6 +7,7 @@ import pytest
 
 from e2e.harness import Job
 from e2e.harness.example import STEPS, Example
+from e2e.harness.job import has_started
 
 ECC = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"
 ON_SIMULATED_GPUS = """
@@ -22,7 +23,7 @@ def train_at(job, *widths):
     """Wait until replicas of these widths have committed a step."""
 
     def formed(status):
-        settled = status["phase"] == "Running" and status["decisions"][-1]["action"] == "Start"
+        settled = has_started(status)
         return settled and status["plan"].get("group", {}).get("widths") == list(widths)
 
     step = job.wait_for(f"to have the widths {widths}", formed).get("step", 0)

@@ -12,6 +12,13 @@ from e2e.harness.waiting import wait_until
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 PATIENCE_SECONDS = 150
+_TUNING = ("Retune", "RollBack")
+
+
+def has_started(status: Object) -> bool:
+    """Whether the newest Plan has taken effect."""
+    actions = [each["action"] for each in status["decisions"] if each["action"] not in _TUNING]
+    return status["phase"] == "Running" and actions[-1] == "Start"
 
 
 class Job:
@@ -63,7 +70,7 @@ class Job:
 
     def remedies(self) -> list[tuple[str, str]]:
         """The action and the reason of each decision that answered a fault."""
-        routine = ("Start", "Finish", "Fail", "Suspend", "Resume")
+        routine = ("Start", "Finish", "Fail", "Suspend", "Resume", *_TUNING)
         decisions = self.status()["decisions"]
         return [(d["action"], d["reason"]) for d in decisions if d["action"] not in routine]
 

@@ -21,6 +21,7 @@ from trimtab_operator.local import machine
 
 _REPLICAS, _WIDTH = 2, 2
 _VICTIM = 0  # the leader, which also hosts the rendezvous store
+_LATENCY_SECONDS = 0.03  # of simulated storage, for each sample; the script has no loader workers
 _SMALLEST_TEXT = 1024
 _STARTED = re.compile(r"\[rank (\d+)\] pid (\d+) has joined")
 _STEP = re.compile(r"\[rank (\d+)\] step (\d+) loss (\S+)")
@@ -34,7 +35,7 @@ def demo(
     steps: Annotated[int, typer.Option(min=20, help="How long to train.")] = 900,
     out: Annotated[Path | None, typer.Option(help="Keep logs and checkpoints here.")] = None,
 ) -> None:
-    """Train a small GPT on this machine, kill one of its workers, and watch it reshard."""
+    """Train a small GPT on this machine; watch it get tuned, lose a worker, and reshard."""
     if not importlib.util.find_spec("torch"):
         raise machine.LocalError("the demo needs torch: install Trimtab with its `all` extra")
     if data and data.stat().st_size < _SMALLEST_TEXT:
@@ -43,6 +44,7 @@ def demo(
         raise machine.LocalError(f"{out} holds an earlier run; choose another folder")
     with tempfile.TemporaryDirectory(prefix="trimtab-demo-") as scratch, Display(steps) as display:
         folder = (out or Path(scratch)).absolute()
+        display.event("fault", f"simulated storage takes {_LATENCY_SECONDS}s for each sample")
         saboteur = _Saboteur(display, strike_at=steps * 2 // 5)
         status = machine.run(_job(folder / "checkpoints", data, steps), folder, saboteur)
     if status.phase is Phase.SUCCEEDED:
@@ -52,7 +54,8 @@ def demo(
 
 def _job(checkpoints: Path, data: Path | None, steps: int) -> TrainingJob:
     command = [sys.executable, "-m", "trimtab.examples.gpt_elastic"]
-    command += [f"--steps={steps}", *([f"--data={data.absolute()}"] if data else [])]
+    command += [f"--steps={steps}", f"--latency={_LATENCY_SECONDS}"]
+    command += [f"--data={data.absolute()}"] if data else []
     container = {
         "name": "trainer",
         "command": [word.replace("$", "$$") for word in command],
@@ -93,5 +96,8 @@ class _Saboteur:
 
     def on_status(self, before: Status, after: Status) -> None:
         self._display.phase = after.phase
+        if after.performance and after.bottleneck != before.bottleneck:
+            evidence = after.performance.evidence
+            self._display.event("trimtab", f"the bottleneck is {after.bottleneck}: {evidence}")
         for decision in after.decisions_since(before):
             self._display.event("trimtab", f"{decision.headline}: {decision.message}")

@@ -17,6 +17,20 @@ from trimtab.examples.gpt_ddp import GPT, load_text
 CONTEXT, HEADS = 64, 4
 
 
+class Windows:
+    """Every stretch of the text, from storage that takes a while to answer."""
+
+    def __init__(self, text: torch.Tensor, latency: float) -> None:
+        self._windows, self._latency = text.unfold(0, CONTEXT + 1, step=1), latency
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        time.sleep(self._latency)
+        return self._windows[index].long()
+
+
 def splits(model: GPT, heads: int) -> list[trimtab.Split | trimtab.VocabularySplit]:
     head_size = model.tokens.embedding_dim // heads
     return [
@@ -35,6 +49,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--pause", type=float, default=0, help="seconds to sleep after each step")
+    parser.add_argument("--latency", type=float, default=0, help="seconds to wait for each sample")
     args = parser.parse_args()
 
     gpu = torch.cuda.is_available()
@@ -43,12 +58,11 @@ def main() -> None:
     model = GPT(CONTEXT, args.width, layers=2, heads=HEADS).to(device, getattr(torch, args.dtype))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-    windows = load_text(args.data).unfold(0, CONTEXT + 1, step=1)
 
     run = trimtab.join(
         model,
         optimizer,
-        windows,
+        Windows(load_text(args.data), args.latency),
         global_batch_size=args.batch,
         state={"lr": scheduler},
         splits=splits(model, HEADS),
@@ -57,7 +71,7 @@ def main() -> None:
     for step in run.steps(args.steps):
         with step:
             for text in step.micro_batches():
-                step.backward(model(text.long()))
+                step.backward(model(text))
             step.commit(max_grad_norm=1.0)
         if step.committed and run.is_leader:
             print(f"step {step.number} loss {step.loss:.4f}")

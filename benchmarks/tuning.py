@@ -1,0 +1,71 @@
+"""The tuner beside a job's own settings and a grid search, what it costs, and how often it errs."""
+
+import json
+from collections.abc import Iterator
+
+from benchmarks import jobs
+from benchmarks.figures import Figure
+from benchmarks.journal import Event, Journal
+from benchmarks.workloads.tunable import WORKLOADS
+from tests.policy.tuning_world import trials_on_noise
+from trimtab_operator.api.status import Status
+from trimtab_operator.api.tuning import Knobs
+
+STEPS, PAIRS = 300, 5
+_SCRIPT = ["-m", "benchmarks.workloads.tunable"]
+_NOISES = {"independent": (0.05, 0.0), "lasting": (0.1, 0.6), "drifting": (0.05, 0.9)}
+_NOISE_SEEDS = range(10_000, 10_400)
+
+
+def measure() -> Iterator[Figure]:
+    for name in WORKLOADS:
+        yield from against_grid(name)
+    yield from whole_run()
+    yield from measuring_cost()
+    yield from on_noise()
+
+
+def against_grid(name: str) -> Iterator[Figure]:
+    _, kept = _train(name, "Auto")
+    with jobs.scratch() as folder:
+        arguments = [*_SCRIPT, folder, name, "compare", json.dumps(kept.given())]
+        jobs.complete(jobs.trimtab_run(arguments, folder, nodes=1), folder)
+        [turns] = Journal(folder).read()
+    print(f"  {name}: kept {kept.given()}; the grid's best is {Knobs(**turns['at']).given()}")
+    yield Figure(f"{name}: an untouched step", turns["untouched"], "s")
+    for other, target in (("untouched", None), ("best", 0.95)):
+        ratios = [theirs / ours for theirs, ours in zip(turns[other], turns["tuned"], strict=True)]
+        yield Figure(f"{name}: tuned throughput over the {other}", ratios, "x", at_least=target)
+
+
+def whole_run() -> Iterator[Figure]:
+    ratios = []
+    for pair in range(PAIRS):
+        modes = sorted(("Auto", "Disabled"), reverse=pair % 2 == 1)
+        seconds = {mode: _train("well tuned", mode)[0]["seconds"] for mode in modes}
+        ratios.append(seconds["Disabled"] / seconds["Auto"])
+    yield Figure("well tuned: a whole run's throughput over Disabled", ratios, "x", at_least=0.98)
+
+
+def measuring_cost() -> Iterator[Figure]:
+    with jobs.scratch() as folder:
+        arguments = ["-m", "benchmarks.workloads.measuring", folder]
+        jobs.complete(jobs.trimtab_run(arguments, folder, nodes=1), folder)
+        [event] = Journal(folder).read()
+    yield Figure("measured: a step of four passes", [event["step"]], "s")
+    yield Figure("measuring it, as a share of 100 ms", [event["spent"] / 0.1 * 100], "%", at_most=1)
+
+
+def on_noise() -> Iterator[Figure]:
+    for name, (noise, memory) in _NOISES.items():
+        ended, kept = trials_on_noise(_NOISE_SEEDS, noise, memory)
+        label = f"simulated {name} noise: kept, of {ended} trials"
+        yield Figure(label, [100 * kept / ended], "%", at_most=1)
+
+
+def _train(name: str, mode: str) -> tuple[Event, Knobs]:
+    with jobs.scratch() as folder:
+        arguments = [*_SCRIPT, folder, name, "train", STEPS]
+        jobs.complete(jobs.trimtab_run(arguments, folder, nodes=1, tuning={"mode": mode}), folder)
+        tuning = Status.model_validate_json((folder / "status.json").read_text()).tuning
+        return Journal(folder).read()[0], tuning.kept if tuning else Knobs()
