@@ -34,7 +34,11 @@ def operator(cluster):
     namespace.create()
     values = {
         "image": {"repository": "localhost/trimtab", "tag": "e2e"},
-        "prometheus": {"url": cluster.prometheus.url, "intervalSeconds": 2},
+        "prometheus": {
+            "url": cluster.prometheus.url,
+            "intervalSeconds": 2,
+            "nodeExporters": {"namespace": "gpu-operator"},
+        },
         "cordon": {"nodeSelector": {ROLE_LABEL: "gpu"}},
         "nodeSelector": {ROLE_LABEL: "system"},
         "tolerations": [{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}],

@@ -7,6 +7,7 @@ import yaml
 
 from e2e.harness import CHART, CommandError, Release, wait_until
 
+DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 EVERY_OPTION = {
     "image": {"repository": "example.test/trimtab", "tag": "1.2", "pullPolicy": "Never"},
     "imagePullSecrets": [{"name": "registry"}],
@@ -18,6 +19,11 @@ EVERY_OPTION = {
         "clientCertSecret": {"name": "prometheus"},
     },
     "cordon": {"mode": "Recommend", "nodeSelector": {"pool": "gpu"}, "budget": 3},
+    "probe": {
+        "image": "example.test/torch",
+        "runtimeClassName": "nvidia",
+        "intervalSeconds": 86400,
+    },
     "powerBoost": {
         "enabled": True,
         "nodeSelector": {"pool": "gpu"},
@@ -33,12 +39,15 @@ EVERY_OPTION = {
 
 
 def render(cluster, values):
+    """By "Kind/name", and by kind alone for the first of each."""
     text = cluster.helm("template", "ml", CHART, "-n", "ops", "-f-", stdin=json.dumps(values))
-    return {item["kind"]: item for item in yaml.safe_load_all(text) if item}
+    items = list(filter(None, yaml.safe_load_all(text)))
+    named = {f"{item['kind']}/{item['metadata']['name']}": item for item in items}
+    return named | {item["kind"]: item for item in reversed(items)}
 
 
 def config_of(objects):
-    return json.loads(objects["ConfigMap"]["data"]["config.json"])
+    return json.loads(objects["ConfigMap/ml-trimtab"]["data"]["config.json"])
 
 
 @pytest.fixture
@@ -92,6 +101,8 @@ def test_lint(cluster):
         ("cordon.mode=auto", "mode"),
         ("cordon.budget=110%", "budget"),
         ("cordon.budget=-1", "budget"),
+        ("probe.intervalSeconds=-1", "intervalSeconds"),
+        ("probe.imgae=torch", "imgae"),
         ("powerBoost.enable=true", "enable"),
     ],
 )
@@ -119,21 +130,37 @@ def test_default_configuration(cluster):
             "url": "",
             "intervalSeconds": 15,
             "exporters": {"namespace": "gpu-operator|nvidia-gpu-operator|kube-amd-gpu"},
+            "nodeExporters": {"namespace": "monitoring"},
+            "signals": {},
             "caFile": None,
             "tokenFile": None,
             "certFile": None,
             "keyFile": None,
             "insecureSkipVerify": False,
         },
-        "cordon": {"mode": "Auto", "nodeSelector": {}, "budget": "10%"},
+        "cordon": DEFAULTS["cordon"],
+        "probe": {
+            "enabled": True,
+            "image": "",
+            "runtimeClassName": "",
+            "intervalSeconds": 0,
+            "imagePullSecrets": [],
+            "configMap": "ml-trimtab-audit",
+            "priorityClass": "ml-trimtab-probe",
+        },
     }
+    assert (DEFAULTS["cordon"]["mode"], DEFAULTS["cordon"]["budget"]) == ("Auto", "10%")
+    assert objects["ConfigMap/ml-trimtab-audit"]["metadata"]["labels"]["trimtab.dev/audit"]
+    assert objects["PriorityClass/ml-trimtab-probe"]["preemptionPolicy"] == "Never"
 
 
 def test_values_reach_the_configuration(cluster):
     objects = render(cluster, EVERY_OPTION)
     config = config_of(objects)
     assert config["image"] == "example.test/trimtab:1.2"
-    assert config["cordon"] == EVERY_OPTION["cordon"]
+    assert config["cordon"] == DEFAULTS["cordon"] | EVERY_OPTION["cordon"]
+    assert config["probe"].items() >= EVERY_OPTION["probe"].items()
+    assert config["probe"]["imagePullSecrets"] == EVERY_OPTION["imagePullSecrets"]
     assert config["prometheus"]["exporters"] == {"job": r"dcgm\.exporter"}, "replaced, not merged"
     assert config["networkPolicy"] is False
     assert "NetworkPolicy" not in objects
@@ -149,6 +176,23 @@ def test_values_reach_the_power_daemon(cluster):
     assert pod["imagePullSecrets"] == EVERY_OPTION["imagePullSecrets"]
     operators = objects["Service"]["spec"]["selector"]
     assert not operators.items() <= template["metadata"]["labels"].items()
+
+
+def test_the_uninstall_hook_can_run_wherever_the_operator_can(cluster, namespace):
+    objects = render(cluster, EVERY_OPTION)
+    hook, operators = objects["Job"], objects["Deployment"]["spec"]["template"]["spec"]
+    assert hook["metadata"]["annotations"]["helm.sh/hook"] == "pre-delete"
+    pod = hook["spec"]["template"]["spec"]
+    for field in ("serviceAccountName", "imagePullSecrets", "nodeSelector", "affinity"):
+        assert pod[field] == operators[field]
+    assert [t["key"] for t in pod["tolerations"]] == [
+        "dedicated",
+        "node.kubernetes.io/unschedulable",
+    ]
+    # Restricted Pod Security admits it.
+    spec = pod | {"serviceAccountName": "default"}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "hook"}, "spec": spec}
+    namespace.apply(manifest, "--dry-run=server")
 
 
 def test_new_configuration_restarts_the_operator(cluster):
@@ -197,22 +241,27 @@ def test_operator_has_these_rights_and_no_others(release):
         "trimtab.dev/trainingjobs/finalizers": {"update"},
         "pods": {"list", "watch", "create", "delete"},
         "nodes": {"list", "watch", "patch"},
+        "nodes/status": {"patch"},
         "events": {"create"},
         "authentication.k8s.io/tokenreviews": {"create"},
         "networking.k8s.io/networkpolicies": {"create"},
     }
     leases = {"coordination.k8s.io/leases": {"list"}}
-    secret = {f"secrets/{release.name}-tls": {"get", "update"}}
+    own = {
+        f"secrets/{release.name}-tls": {"get", "update"},
+        f"configmaps/{release.name}-audit": {"get", "patch"},
+    }
     assert operator_rights(release, "kube-system") == everywhere
     assert operator_rights(release, "kube-node-lease") == everywhere | leases
-    assert operator_rights(release, release.namespace.name) == everywhere | secret
+    assert operator_rights(release, release.namespace.name) == everywhere | own
 
 
 @pytest.mark.parametrize("mode", ["Recommend", "Disabled"])
 def test_features_that_are_off_grant_nothing(release, mode):
-    release.install(f"--set=cordon.mode={mode},networkPolicy.enabled=false")
-    granted = operator_rights(release, "default")
+    release.install(f"--set=cordon.mode={mode},networkPolicy.enabled=false,probe.enabled=false")
+    granted = operator_rights(release, release.namespace.name)
     assert granted["nodes"] == {"list", "watch"}
+    assert not [key for key in granted if key.startswith(("nodes/", "configmaps"))]
     assert "networking.k8s.io/networkpolicies" not in granted
 
 

@@ -24,6 +24,9 @@ make_lab_cgroups() {
     echo "${controllers:-unified} $dir${path%/}/$name" >>"$STATE/cgroups"
     make_cgroup "$dir${path%/}/$name"
   done </proc/self/cgroup
+  # Each host weighs as much as a process. With one's weight between them, a busy machine leaves a
+  # healthy node no more CPU than a throttled one.
+  echo $((1024 * (${#NODES[@]} + 1))) >"$(cgroup cpu .)/cpu.shares"
 }
 
 cgroup() { # CONTROLLER HOST
