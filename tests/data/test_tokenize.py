@@ -108,7 +108,7 @@ def test_a_folders_configuration_names_the_end():
         ("b.json", b'[\n{"text": "a"}\n]', "b.json:1: an array, not JSON Lines"),
         ("b.jsonl", b'{"text": "\\ud83d"}', "b.jsonl:1: .* half a character"),
         ("b.txt", b"a\n" * 50000 + b"\xe9\n", "b.txt:50001: not utf-8 text"),
-        ("b.txt", "ab".encode("utf-16-le"), "b.txt:1: not utf-8 text"),
+        ("b.txt", "ab".encode("utf-16-le"), "b.txt:1: has a NUL"),
         ("b.txt.gz", gzip.compress(b"a" * 99, mtime=0)[:-9], "b.txt.gz:1: cannot be read"),
         ("b.txt", b" \n", "b.txt holds no text"),
         ("b.csv", b"a,b", "--format"),

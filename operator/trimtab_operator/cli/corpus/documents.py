@@ -65,19 +65,19 @@ class _Reader:
         try:
             while text := read():
                 if bad := _NOT_TEXT.search(text):
-                    raise self._not_text(line + text.count("\n", 0, bad.start()))
+                    at = line + text.count("\n", 0, bad.start())
+                    raise self._not_text(at, "has a NUL, so is not" if bad[0] == "\0" else "not")
                 self._on_read()
                 yield line, text
                 line += text.count("\n")
         except UnicodeError:
-            raise self._not_text(line) from None
+            raise self._not_text(line, "not") from None
         except (OSError, EOFError, zlib.error) as error:
             raise CommandError(f"{self._path}:{line}: cannot be read: {error}") from None
 
-    def _not_text(self, line: int) -> CommandError:
-        return CommandError(
-            f"{self._path}:{line}: not {self._encoding} text; if it is text, name its --encoding"
-        )
+    def _not_text(self, line: int, verdict: str) -> CommandError:
+        advice = "if it has another encoding, give --encoding"
+        return CommandError(f"{self._path}:{line}: {verdict} {self._encoding} text; {advice}")
 
 
 def _field(line: str, field: str, place: str) -> str:
