@@ -46,7 +46,12 @@ def span(seconds: float) -> str:
 
 
 def either(terms: Iterable[str]) -> str:
-    return " or ".join(terms) or NOTHING
+    """As a balanced tree, since each `or` goes through all the series beneath it."""
+    own = list(terms)
+    if len(own) <= 2:
+        return " or ".join(own) or NOTHING
+    half = len(own) // 2
+    return f"({either(own[:half])}) or ({either(own[half:])})"
 
 
 class Queries:

@@ -1,6 +1,8 @@
 """What telemetry says of each node: collect, and then detect."""
 
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from trimtab_operator.policy.health import detect
 from trimtab_operator.policy.signals import PERSISTENCE_SECONDS, Reading
@@ -19,5 +21,19 @@ def read(
 ) -> dict[str, Reading]:
     """Blocks, and raises PrometheusError. `jobs` holds the nodes of each running job."""
     running = list(jobs)
-    machines = collect(settings, nodes, at, jobs=running, persistence=persistence)
-    return detect(machines, running, persistence)
+    with _collector_paused():
+        machines = collect(settings, nodes, at, jobs=running, persistence=persistence)
+        return detect(machines, running, persistence)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A pass makes many objects that live until its end. At 8,000 GPUs, searching them for cycles
+    took a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

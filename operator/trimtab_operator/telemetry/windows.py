@@ -75,9 +75,11 @@ def event_ages(samples: Samples, at: float) -> tuple[float, ...]:
 
 def largest(windows: Iterable[Window | None]) -> Window | None:
     known = [each for each in windows if each]
-    best = max(known, key=lambda each: (each.covered, each.mean), default=None)
-    if best is None or len(known) == 1:
-        return best
+    if len(known) < 2:
+        return known[0] if known else None
+    if not any(each.parts for each in known):  # as for all but a few devices
+        return Window(max([each.mean for each in known]))
+    best = max(known, key=lambda each: (each.covered, each.mean))
     alike = [each.parts for each in known if len(each.parts) == len(best.parts)]
     parts = tuple(max(column) for column in zip(*alike, strict=True))
     return Window(max(each.mean for each in known), parts, best.covered)
@@ -88,7 +90,7 @@ def ratio(top: Window | None, bottom: Window | None, floor: float) -> Window | N
     if top is None or bottom is None:
         return None
     mean = top.mean / max(bottom.mean, floor)
-    if len(top.parts) != len(bottom.parts):
+    if not top.parts or len(top.parts) != len(bottom.parts):
         return Window(mean)
     parts = tuple(a / max(b, floor) for a, b in zip(top.parts, bottom.parts, strict=True))
     return Window(mean, parts, top.covered and bottom.covered)
