@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import calm, overhead, recovery, resharding, restart, smollm2
+from benchmarks import calm, fleet, overhead, recovery, resharding, restart, scale, smollm2, tuning
 
 BENCHMARKS = {
     "restart": restart.measure,
@@ -12,6 +12,9 @@ BENCHMARKS = {
     "resharding": resharding.measure,
     "smollm2": smollm2.measure,
     "calm": calm.measure,
+    "fleet": fleet.measure,
+    "scale": scale.measure,
+    "tuning": tuning.measure,
 }
 
 

@@ -1,0 +1,233 @@
+"""One pass over 1,000 nodes and 8,000 GPUs, on a real Prometheus. The series are simulated."""
+
+import contextlib
+import random
+import struct
+import time
+import uuid
+from collections.abc import Iterator
+from functools import cache
+from unittest import mock
+
+import requests
+
+from benchmarks import jobs
+from benchmarks.figures import Figure
+from trimtab_operator.telemetry.origin import Node
+from trimtab_operator.telemetry.prometheus import Prometheus, PrometheusSettings
+from trimtab_operator.telemetry.readings import read
+
+NODES, GPUS, JOB_NODES, PASSES = 1000, 8, 50, 5
+NOW, HISTORY, SCRAPE = 1_750_000_000, 1200, 15
+
+Shape = tuple[float, float]  # a series' first value, and its growth in a second
+Row = tuple[dict[str, str], Shape]
+
+GPU = {
+    "DEV_GPU_UTIL": (99, 0),
+    "DEV_SM_CLOCK": (1900, 0),
+    "DEV_MEM_CLOCK": (2619, 0),
+    "DEV_GPU_TEMP": (62, 0),
+    "DEV_POWER_USAGE": (610, 0),
+    "DEV_ENFORCED_POWER_LIMIT": (700, 0),
+    "DEV_FB_USED": (70000, 0),
+    "DEV_CLOCKS_EVENT_REASONS": (0, 0),
+    "DEV_THERMAL_VIOLATION": (0, 0),
+    "DEV_POWER_VIOLATION": (0, 1e8),
+    "DEV_XID_ERRORS": (0, 0),
+    "DEV_ECC_DBE_VOL_TOTAL": (0, 0),
+    "DEV_ROW_REMAP_FAILURE": (0, 0),
+    "DEV_ROW_REMAP_PENDING": (0, 0),
+    "DEV_PCIE_REPLAY_COUNTER": (0, 0),
+    "DEV_PCIE_LINK_WIDTH": (16, 0),
+    "DEV_NVLINK_ERROR_DL_CRC": (0, 0),
+    "DEV_NVLINK_ERROR_DL_REPLAY": (0, 0),
+    "DEV_NVLINK_ERROR_DL_RECOVERY": (0, 0),
+    "PROF_GR_ENGINE_ACTIVE": (0.98, 0),
+    "PROF_SM_ACTIVE": (0.8, 0),
+    "PROF_PIPE_TENSOR_ACTIVE": (0.5, 0),
+}
+PORT = {
+    "state_id": (4, 0),
+    "rate_bytes_per_second": (5e10, 0),
+    "port_packets_received_total": (0, 1e6),
+    "port_packets_transmitted_total": (0, 1e6),
+    "port_errors_received_total": (0, 0),
+    "symbol_error_total": (0, 0),
+    "link_downed_total": (0, 0),
+    "link_error_recovery_total": (0, 0),
+    "packet_sequence_errors_total": (0, 0),
+    "local_ack_timeout_errors_total": (0, 0),
+}
+ETHERNET = {
+    "up": (1, 0),
+    "speed_bytes": (1.25e10, 0),
+    "receive_packets_total": (0, 1e4),
+    "transmit_packets_total": (0, 1e4),
+    "receive_drop_total": (0, 0.1),
+    "receive_errs_total": (0, 0),
+    "transmit_drop_total": (0, 0),
+    "transmit_errs_total": (0, 0),
+    "carrier_down_changes_total": (1, 0),
+}
+TCP = {"OutSegs": (0, 1e4), "RetransSegs": (0, 1)}
+# By a node's number modulo 100, what its first GPU or port shows instead.
+FAULTS: dict[int, dict[str, Shape]] = {
+    1: {"DEV_ECC_DBE_VOL_TOTAL": (1, 0)},
+    2: {"DEV_SM_CLOCK": (1100, 0), "DEV_GPU_TEMP": (89, 0), "DEV_CLOCKS_EVENT_REASONS": (32, 0)},
+    3: {"port_errors_received_total": (0, 1e4)},
+}
+DECOYS: dict[int, dict[str, Shape]] = {
+    4: {"DEV_XID_ERRORS": (79, 0)},
+    5: {"DEV_SM_CLOCK": (1300, 0), "DEV_CLOCKS_EVENT_REASONS": (4, 0)},
+}
+
+
+def measure() -> Iterator[Figure]:
+    small, _, _ = _passes(10)
+    large, seconds, wrong = _passes(NODES)
+    yield Figure("a pass over 1,000 nodes and 8,000 GPUs, simulated", seconds, "s", at_most=5)
+    yield Figure("queries in a pass", [large], at_least=small, at_most=small)
+    yield Figure("nodes judged wrongly", [wrong], at_most=0)
+
+
+def _passes(num_nodes: int) -> tuple[int, list[float], int]:
+    """The queries in a pass, each pass's seconds, and the number of wrong verdicts."""
+    names = [f"node-{n}" for n in range(num_nodes)]
+    nodes = {name: Node((_address(n),), GPUS) for n, name in enumerate(names)}
+    running = [frozenset(names[n : n + JOB_NODES]) for n in range(0, num_nodes, JOB_NODES)]
+    seconds = []
+    with fleet(num_nodes) as url:
+        settings = PrometheusSettings(
+            url=url,
+            exporters={"namespace": "gpu-operator|nvidia-gpu-operator|kube-amd-gpu"},
+            node_exporters={"namespace": "monitoring"},
+        )
+        for _ in range(PASSES):
+            start = time.perf_counter()
+            readings = read(settings, nodes, NOW, jobs=running)
+            seconds.append(time.perf_counter() - start)
+        counted = {"autospec": True, "side_effect": Prometheus.query}
+        with mock.patch.object(Prometheus, "query", **counted) as query:
+            read(settings, nodes, NOW, jobs=running)
+    right = sum(
+        name in readings and bool(readings[name].faults) == (n % 100 in FAULTS)
+        for n, name in enumerate(names)
+    )
+    return query.call_count, seconds, num_nodes - right
+
+
+@contextlib.contextmanager
+def fleet(num_nodes: int) -> Iterator[str]:
+    """Yield the URL of a Prometheus that holds the series in memory, as after scraping them."""
+    address = f"127.0.0.1:{jobs.free_port()}"
+    with jobs.scratch() as folder, requests.Session() as session:
+        session.trust_env = False
+        (folder / "config.yaml").write_text("")
+        command = [
+            "prometheus",
+            f"--config.file={folder / 'config.yaml'}",
+            f"--storage.tsdb.path={folder / 'data'}",
+            f"--web.listen-address={address}",
+            "--web.enable-remote-write-receiver",
+        ]
+        with jobs.started(command, folder):
+            _wait_until_ready(session, f"http://{address}")
+            for number in range(num_nodes):
+                body = _snappy(b"".join(_series(*row) for row in _rows(number)))
+                session.post(f"http://{address}/api/v1/write", body).raise_for_status()
+            yield f"http://{address}"
+
+
+def _wait_until_ready(session: requests.Session, url: str) -> None:
+    for _ in range(600):
+        with contextlib.suppress(requests.ConnectionError):
+            if session.get(f"{url}/-/ready").ok:
+                return
+        time.sleep(0.1)
+    raise RuntimeError("Prometheus did not start")
+
+
+def _address(number: int) -> str:
+    return f"10.0.{number // 250}.{number % 250 + 1}"
+
+
+def _rows(number: int) -> Iterator[Row]:
+    """One node's series, labelled as under the GPU Operator and kube-prometheus-stack."""
+    chance = random.Random(number)
+    dcgm = {
+        "job": "nvidia-dcgm-exporter",
+        "instance": f"10.1.{number // 250}.{number % 250 + 1}:9400",
+        "namespace": "gpu-operator",
+        "pod": f"nvidia-dcgm-exporter-{number}",
+        "container": "nvidia-dcgm-exporter",
+        "Hostname": f"node-{number}",
+        "modelName": "NVIDIA H100 80GB HBM3",
+        "DCGM_FI_DRIVER_VERSION": "580.105.08",
+        "exported_namespace": "training",
+        "exported_pod": f"job{number // JOB_NODES}-{number % JOB_NODES}",
+        "exported_container": "trainer",
+    }
+    host = {
+        "job": "node-exporter",
+        "instance": f"{_address(number)}:9100",
+        "namespace": "monitoring",
+        "pod": f"node-exporter-{number}",
+    }
+    for index in range(GPUS):
+        odd = (FAULTS | DECOYS).get(number % 100, {}) if index == 0 else {}
+        usual = GPU | {"DEV_SM_CLOCK": (1980 - 15 * chance.randrange(10), 0)}
+        gpu = {"gpu": str(index), "device": f"nvidia{index}"}
+        gpu["UUID"] = f"GPU-{uuid.UUID(int=chance.getrandbits(128))}"
+        for name, shape in usual.items():
+            yield {"__name__": f"DCGM_FI_{name}", **dcgm, **gpu}, odd.get(name, shape)
+        port = {"device": f"mlx5_{index}", "port": "1"}
+        for name, shape in PORT.items():
+            yield {"__name__": f"node_infiniband_{name}", **host, **port}, odd.get(name, shape)
+    for device in ("eth0", "eth1", "lo", "veth1a2b3c"):
+        for name, shape in ETHERNET.items():
+            yield {"__name__": f"node_network_{name}", **host, "device": device}, shape
+    for name, shape in TCP.items():
+        yield {"__name__": f"node_netstat_Tcp_{name}", **host}, shape
+    for target in (dcgm, host):
+        own = {key: target[key] for key in ("job", "instance", "namespace", "pod")}
+        yield {"__name__": "up", **own}, (1, 0)
+
+
+# Remote write is protocol buffers in Snappy's block format, of which little is needed here.
+
+
+def _series(labels: dict[str, str], shape: Shape) -> bytes:
+    pairs = b"".join(_label(*pair) for pair in sorted(labels.items()))
+    return _field(1, pairs + _samples(shape))
+
+
+@cache
+def _label(name: str, value: str) -> bytes:
+    return _field(1, _field(1, name.encode()) + _field(2, value.encode()))
+
+
+@cache
+def _samples(shape: Shape) -> bytes:
+    first, growth = shape
+    samples = (
+        b"\x09" + struct.pack("<d", first + growth * age) + b"\x10" + _varint(1000 * moment)
+        for age, moment in zip(
+            range(0, HISTORY + 1, SCRAPE), range(NOW - HISTORY, NOW + 1, SCRAPE), strict=True
+        )
+    )
+    return b"".join(_field(2, sample) for sample in samples)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    head, rest = number & 0x7F, number >> 7
+    return bytes([head | 0x80]) + _varint(rest) if rest else bytes([head])
+
+
+def _snappy(content: bytes) -> bytes:
+    """One literal, uncompressed."""
+    return _varint(len(content)) + b"\xfc" + struct.pack("<I", len(content) - 1) + content
