@@ -92,7 +92,8 @@ spec:
                 type: object
               minNodes:
                 description: The fewest pods on which the job trains on; by default, nodes. It applies
-                  only to scripts that use trimtab.join or trimtab.manage. Any other keeps its shape.
+                  only to scripts that use trimtab.join, manage or manage_trainer. Any other keeps its
+                  shape.
                 maximum: 2048
                 minimum: 1
                 type: integer

@@ -69,7 +69,7 @@ class Spec(Model):
 
     min_nodes: int | None = Field(default=None, ge=1, le=2048)
     """The fewest pods on which the job trains on; by default, nodes. It applies only to scripts
-    that use trimtab.join or trimtab.manage. Any other keeps its shape."""
+    that use trimtab.join, manage or manage_trainer. Any other keeps its shape."""
 
     spares: int = Field(default=0, ge=0, le=256)
     """Extra pods that stand by, with torch imported, to take the place of a lost one."""

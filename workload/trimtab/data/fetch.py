@@ -8,22 +8,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from trimtab.data.order import Order
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fetcher:
     """Reads a map-style dataset. It reseeds the global generators: see `generators_preserved`."""
 
     dataset: Any
     collate_fn: Callable[[list[Any]], Any]
     order: Order
+    collates_randomly: bool = False  # as far as this process has seen
 
     def __call__(self, span: range) -> Any:
         samples = [self.sample(position) for position in span]
-        _seed_generators(self.order.collate_seed(span))
-        return self.collate_fn(samples)
+        _seed_generators(seed := self.order.collate_seed(span))
+        batch = self.collate_fn(samples)
+        if self.collate_fn is not default_collate and not self.collates_randomly:
+            after = _draw()
+            _seed_generators(seed)
+            self.collates_randomly = _draw() != after
+        return batch
 
     def sample(self, position: int) -> Any:
         index, seed = self.order.sample(position)
@@ -45,6 +52,12 @@ def generators_preserved() -> Iterator[None]:
         torch.set_rng_state(torch_state)
         if numpy:
             numpy.random.set_state(numpy_state)
+
+
+def _draw() -> tuple[float, ...]:
+    numpy = sys.modules.get("numpy")
+    drawn = torch.rand((), dtype=torch.float64, device="cpu").item()
+    return random.random(), drawn, numpy.random.random() if numpy else 0.0
 
 
 def _seed_generators(seed: int) -> None:

@@ -12,13 +12,14 @@ from torch.utils.data import IterableDataset, default_collate
 from trimtab.data.device import Mover
 from trimtab.data.fetch import Fetcher
 from trimtab.data.limits import Limits
-from trimtab.data.meter import Meter, count_tokens
+from trimtab.data.meter import Meter, count_targets, count_tokens
 from trimtab.data.order import Order, require_at_least, shares, spans, split
 from trimtab.data.pool import PREFETCH
 from trimtab.data.supply import Supply
 from trimtab.protocol.tuning import Loading
 
 _CPU = torch.device("cpu")
+_EXAMINED_BATCHES = 64
 
 
 class MicroBatch(NamedTuple):
@@ -58,6 +59,8 @@ class Loader:
         self._limits = Limits(self._supply)
         self._mover = Mover(self.device)
         self._closed = False
+        self._targets: set[int] = set()
+        self._unexamined = _EXAMINED_BATCHES
         self.prefetch = PREFETCH
         self.meter = Meter()
 
@@ -65,6 +68,16 @@ class Loader:
     def workers(self) -> int:
         """It returns to the script's own number, at any time, if others prove unfit."""
         return self._supply.workers
+
+    @property
+    def collates_randomly(self) -> bool:
+        """Then a batch depends on where the micro-batches are cut."""
+        return self._supply.costs.random
+
+    @property
+    def ragged(self) -> bool:
+        """Whether its first samples differ in their numbers of targets."""
+        return len(self._targets) > 1
 
     def retune(self, workers: int, prefetch: int) -> None:
         """Between steps. `workers` and `prefetch` then say what is in effect."""
@@ -117,6 +130,9 @@ class Loader:
         began = time.perf_counter()
         data = self._supply.get(span, upcoming)
         self.meter.tokens += count_tokens(data)
+        if self._unexamined and not self.ragged:
+            self._unexamined -= 1
+            self._targets |= count_targets(data)
         fetched = time.perf_counter()
         self.meter.data_seconds += fetched - began
         data = self._mover.move(data)

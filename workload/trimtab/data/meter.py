@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 _RECENT_FETCHES = 32
+_MASKED = -100  # torch's ignore_index
 _TOKEN_TYPES = (torch.int64, torch.int32)  # What an embedding takes. Pixels and sound are narrower.
 
 
@@ -27,6 +28,7 @@ class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
     size: int  # of the batch, in bytes
+    random: bool = False  # collating it drew random numbers
 
 
 class Costs:
@@ -36,9 +38,11 @@ class Costs:
         self._recent: deque[Cost] = deque(maxlen=_RECENT_FETCHES)
         self.longest_seconds: float | None = None  # of all so far
         self.sample_bytes = 0.0  # in the batch with the largest samples so far
+        self.random = False
 
     def add(self, cost: Cost) -> None:
         self._recent.append(cost)
+        self.random |= cost.random
         self.longest_seconds = max(self.longest_seconds or 0.0, cost.seconds)
         self.sample_bytes = max(self.sample_bytes, cost.size / max(1, cost.samples))
 
@@ -46,7 +50,7 @@ class Costs:
         """What so many samples would take, and the part of that on a CPU."""
         if not self._recent:
             return 0.0, 0.0
-        counted, seconds, cpu_seconds, _ = map(sum, zip(*self._recent, strict=True))
+        counted, seconds, cpu_seconds, *_ = map(sum, zip(*self._recent, strict=True))
         scale = samples / max(1, counted)
         return seconds * scale, min(cpu_seconds, seconds) * scale
 
@@ -64,6 +68,21 @@ def count_tokens(data: Any) -> int:
         if tensor.dtype in _TOKEN_TYPES and tensor.dim() > 1:
             return tensor.numel()
     return 0
+
+
+def count_targets(data: Any) -> set[int]:
+    """How many each sample has: its labels, or else its last integers, that are not masked."""
+    labels = data.get("labels") if isinstance(data, Mapping) else None
+    mask = data.get("attention_mask") if isinstance(data, Mapping) else None
+    if labels is None and isinstance(mask, torch.Tensor):
+        labels = mask.where(mask != 0, _MASKED) if mask.dtype in _TOKEN_TYPES else None
+    if labels is None:
+        labels = next((t for t in reversed([*tensors(data)]) if t.dtype in _TOKEN_TYPES), None)
+    if not (
+        isinstance(labels, torch.Tensor) and is_plain(labels) and labels.dim() and labels.numel()
+    ):
+        return set()
+    return set((labels != _MASKED).reshape(len(labels), -1).sum(1).tolist())
 
 
 def tensors(data: Any) -> Iterator[torch.Tensor]:

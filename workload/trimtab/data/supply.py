@@ -119,7 +119,9 @@ class Supply:
         with generators_preserved():
             batch = self._fetch(span)
         seconds, cpu = time.perf_counter() - began, time.thread_time() - cpu
-        self.costs.add(Cost(len(span), seconds, cpu, count_bytes(batch)))
+        self.costs.add(
+            Cost(len(span), seconds, cpu, count_bytes(batch), self._fetch.collates_randomly)
+        )
         if settling and self._snapshot:
             self._snapshot.settle()
         return batch

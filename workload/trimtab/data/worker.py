@@ -50,7 +50,7 @@ def serve(fetch: Fetcher, channel: Channel, added: bool) -> None:
     read = _Wary(fetch) if added else fetch
     with suppress(EOFError, ConnectionError):
         while True:
-            _answer(read, channel.receive()[0], channel)
+            _answer(fetch, read, channel.receive()[0], channel)
 
 
 class _Wary:
@@ -72,14 +72,15 @@ class _Wary:
         return batch
 
 
-def _answer(read: Callable[[range], Any], span: range, channel: Channel) -> None:
+def _answer(fetch: Fetcher, read: Callable[[range], Any], span: range, channel: Channel) -> None:
     began, cpu = time.perf_counter(), time.process_time()
     try:
         parcel, file = pack(read(span))
     except Exception as error:
         channel.send((Failure.of(error), None))
         return
-    cost = Cost(len(span), time.perf_counter() - began, time.process_time() - cpu, parcel.size)
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    cost = Cost(len(span), seconds, cpu, parcel.size, fetch.collates_randomly)
     channel.send((parcel, cost), file.fileno() if file else None)
     if file:
         file.close()

@@ -108,6 +108,8 @@ class Step:
         self._require_open("backward")
         if self._unweighed is None:
             raise RuntimeError("call backward() once for each micro-batch; add its losses up first")
+        if weight is None:
+            self._shop.dials.weigh_by_samples()
         weight, self._unweighed = float(self._unweighed if weight is None else weight), None
         if not 0 <= weight < math.inf:
             raise ValueError(f"weight must be a finite number, 0 or more, not {weight}")

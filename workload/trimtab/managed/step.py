@@ -101,6 +101,8 @@ class Step:
                     self._timer.stop()
             if not self._scaled:
                 raise RuntimeError("each micro-batch's loss must go through step.scale()")
+        if not weigh:
+            self._feed.dials.weigh_by_samples()
         self._factor, self._finished = None, True
         self._noise.end()
         self._watch.enter(Phase.BETWEEN)

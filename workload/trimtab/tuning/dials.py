@@ -40,9 +40,16 @@ class Dials:
         if any(each.training for each in self._norms):
             self._objections.add(MICRO_BATCH)
 
+    def weigh_by_samples(self) -> None:
+        """The script has given a loss no weight. A mean over tokens then depends on the cuts."""
+        if self.loader.ragged:
+            self._objections.add(MICRO_BATCH)
+
     def propose(self, settings: Settings | None) -> list[int]:
         """This rank's terms of the sums. All ranks but one pass None."""
         self.watch_norms()
+        if self.loader.collates_randomly:
+            self._objections.add(MICRO_BATCH)
         return [*numbers.encode(settings), *(name in self._objections for name in _OBJECTIONABLE)]
 
     def adopt(self, sums: Sequence[float]) -> None:
