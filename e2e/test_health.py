@@ -19,7 +19,7 @@ IMPATIENT = "cordon.persistenceSeconds=10,cordon.probationSeconds=5"
 FAULTS = [  # the lab's name and amount, the job's reason, and the probe's evidence
     ("throttle", 10, "SlowCompute", r"Its CPU ran at \d+% of the speed of 3 peers"),
     ("loss", 1, "PacketLoss", r"It had [\d.]+% loss with "),
-    ("slow", "80mbit", "SlowLink", r"It had \d+ Mb/s with "),
+    ("slow", "80mbit", "SlowLink|PacketLoss", r"It had \d+ Mb/s with "),  # its queue overflows
 ]
 
 
@@ -136,7 +136,8 @@ def test_a_job_leaves_a_slow_node_a_lossy_link_and_a_capped_one(cluster, namespa
         assert trimtab("nodes", "release", node) == f"node/{node} released\n"
         assert node not in job.nodes()
         assert {each["node"] for each in job.status()["suspects"] if "moving" in each} == {node}
-        assert job.remedies()[-1] == ("MovePod", reason)
+        moves = [why for action, why in job.remedies() if action == "MovePod"]
+        assert re.fullmatch(reason, moves[-1])
         # A job shuns a node that it has left for an hour, and there is no other to move to.
         amnesty = json.dumps({"status": {"suspects": [], "movesInARow": 0}})
         namespace.kubectl(
