@@ -28,7 +28,7 @@ def xid(code=79):
 class World:
     def __init__(self, names="abcdef", probes=True, telemetry=True, **settings):
         self.settings = CordonSettings(**{"budget": "100%", "breaker": "100%"} | settings)
-        self.nodes = {name: Node(name, {}, False, BLANK, boot_id="1") for name in names}
+        self.nodes = {name: Node(name, {}, False, BLANK, boot_id="1", gpus=1) for name in names}
         self.findings, self.telemetry = {} if probes else None, telemetry
         self.jobs, self.accusations, self.memories = [], {}, {}
         self.events, self.probed, self.writes, self.now = [], [], 0, 1e9

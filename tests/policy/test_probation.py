@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.health.fleets import IDLE, Fleet
 from tests.policy.fleet_world import HEALTHY, HOT, HOUR, STALE_XID, WARM, World, ecc, xid
 from trimtab_operator.policy.audit.finding import Result
 from trimtab_operator.policy.quarantine import notices
 from trimtab_operator.policy.quarantine.notices import Reason
 from trimtab_operator.policy.quarantine.record import parse_record
+from trimtab_operator.policy.quarantine.survey import NodeCondition
 from trimtab_operator.policy.signals import Fault, Reading
 
 DAY = 24 * HOUR
@@ -159,7 +161,9 @@ def test_an_xid_that_ages_out_is_no_repair(proof):
 
 def test_a_gpu_is_replaced_only_when_the_node_is_whole_without_it():
     def gpus(*names, **extra):
-        return Reading(sources=frozenset(f"GPU-{name}/ecc" for name in names), **extra)
+        whole = frozenset(f"GPU-{name}" for name in names) if len(names) == 2 else None
+        sources = frozenset(f"GPU-{name}/ecc" for name in names)
+        return Reading(sources=sources, all_gpus=whole, **extra)
 
     world = World(probes=False)
     world.set("a", gpus=2)
@@ -172,6 +176,45 @@ def test_a_gpu_is_replaced_only_when_the_node_is_whole_without_it():
     world.see(a=gpus(2, 3))
     world.see(after=HOUR, a=gpus(2, 3))
     assert (world.cordoned, world.nodes["a"].record.handled) == ("", [])
+
+
+def test_a_node_that_restarts_without_a_gpu_stays_cordoned_though_its_capacity_fell():
+    world, fleet = World(probes=False), Fleet("abcdef")
+    world.set("a", gpus=3)
+    fleet.node("a", gpus=fleet.machines["a"].gpus[:3], capacity=3, vanished={"GPU-a3": 600})
+    world.see(passes=6, **fleet.readings)
+    forgotten = fleet.node("a", slots=3, vanished={})
+    world.see(after=DAY, **forgotten.readings)
+    assert world.reasons == [Reason.CORDONED]
+
+
+def test_a_pcie_link_that_is_still_narrow_is_not_mended_by_idleness():
+    world, fleet = World(probes=False), Fleet("abcdef")
+    world.see(**fleet.gpu("a", pcie_width=8).readings)
+    world.see(**fleet.gpus("a", **IDLE).readings)
+    assert world.stage("a") == "Cordoned"
+    world.see(**fleet.gpu("a", pcie_width=16).readings)
+    assert world.stage("a") == "Probation"
+
+
+def test_a_link_that_is_still_slow_is_not_mended_by_its_peers_silence():
+    world, fleet = World(probes=False), Fleet("abcdef").port("a", speed=1e10)
+    world.see(**fleet.readings)
+    world.see(**fleet.silence("bcdef").readings)
+    assert world.stage("a") == "Cordoned"
+    world.see(**Fleet("abcdef").readings)
+    assert world.stage("a") == "Probation"
+
+
+def test_a_node_without_gpus_waits_for_no_exporter_and_no_probe():
+    world = World(conditions=["KernelDeadlock=True"])
+    for status in ("True", "False"):
+        world.set("a", gpus=0, conditions={"KernelDeadlock": NodeCondition(status)})
+        world.see(a=None)
+    world.see(after=HOUR, **dict.fromkeys(world.nodes))
+    assert world.cordoned == "a"
+    world.see(a=None)
+    assert (world.cordoned, world.probed) == ("", [])
 
 
 def test_a_person_who_removes_the_label_owns_the_cordon():

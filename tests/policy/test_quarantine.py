@@ -304,6 +304,16 @@ def test_a_condition_on_most_of_the_fleet_blames_no_node():
     assert (world.cordoned, set(world.reasons)) == ("", {Reason.SHARED})
 
 
+def test_a_condition_on_most_gpu_nodes_blames_none_however_many_others_there_are():
+    world = World("abcdefghij", **PATTERNS)
+    for name in "defghij":
+        world.set(name, gpus=0)
+    for name in "abc":
+        world.set(name, conditions=DEADLOCK)
+    world.see()
+    assert (world.cordoned, set(world.reasons)) == ("", {Reason.SHARED})
+
+
 def test_an_unknown_condition_mends_nothing():
     world = World(**PATTERNS)
     for status, stage in [("True", "Cordoned"), ("Unknown", "Cordoned"), ("False", "Probation")]:

@@ -49,6 +49,14 @@ def of_gpu(
             yield Finding(gpu.name, PCIE, grade(lasted and alone), evidence)
 
 
+def of_idle_gpu(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
+    """Idleness may narrow a link, so it blames nobody. But one that is narrower than its
+    siblings' has not been repaired, and a cordon leaves every GPU idle."""
+    widest = max((each.pcie_width.latest for each in machine.gpus if each.pcie_width), default=0)
+    if gpu.pcie_width and gpu.pcie_width.latest <= DEGRADED_SHARE * widest:
+        yield Finding(gpu.name, PCIE, Grade.EXCUSED, size=0)
+
+
 def of_nic(
     machine: Machine, nic: Nic, peers: Peers, persistence: float
 ) -> Iterator[Finding | None]:

@@ -34,15 +34,15 @@ def detect(
     persistence: float = PERSISTENCE_SECONDS,
 ) -> dict[str, Reading]:
     """A Reading for each machine whose GPUs report, or whose network shows something."""
-    found = defaultdict(list)
-    for case in _cases(machines, Peers(machines, jobs), persistence):
+    found, peers = defaultdict(list), Peers(machines, jobs)
+    for case in _cases(machines, peers, persistence):
         found[case.node].append(case.finding)
     counts = defaultdict(list)
     for machine in machines:
         counts[model(machine)].append(len(machine.gpus))
     usual = {kind: median_high(own) for kind, own in counts.items()}
     return {
-        machine.name: _reading(machine, found[machine.name], usual[model(machine)])
+        machine.name: _reading(machine, found[machine.name], usual[model(machine)], peers)
         for machine in machines
         if machine.gpus or any(each.grade >= Grade.SUSPICION for each in found[machine.name])
     }
@@ -90,6 +90,7 @@ def _cases(machines: Sequence[Machine], peers: Peers, persistence: float) -> lis
 def _of_gpu(machine: Machine, gpu: Gpu, peers: Peers, persistence: float) -> Iterator[_Case]:
     known = activity(gpu) is not None
     if known and not is_busy(gpu):
+        yield from (_Case(machine.name, each) for each in links.of_idle_gpu(machine, gpu))
         return
     node, (near, fleet) = machine.name, peers.of_gpu(machine, gpu)
     found = [speed.underuse(node, gpu, near, persistence)]
@@ -150,7 +151,7 @@ def _excuse(cases: list[_Case]) -> list[_Case]:
     return [excuse(case) for case in cases]
 
 
-def _reading(machine: Machine, findings: list[Finding], usual: int) -> Reading:
+def _reading(machine: Machine, findings: list[Finding], usual: int, peers: Peers) -> Reading:
     def graded(grade: Grade) -> tuple[Fault, ...]:
         own = [each for each in findings if each.grade is grade]
         return tuple(Fault(each.key, each.evidence, each.symptom, each.soft) for each in own)
@@ -160,7 +161,8 @@ def _reading(machine: Machine, findings: list[Finding], usual: int) -> Reading:
         sources += hard.sources(gpu)
         sources += _gpu_sources(gpu)
     for nic in machine.nics:
-        sources += _nic_sources(nic)
+        alike = peers.of_port(machine, nic)
+        sources += _nic_sources(nic, has_peers=len(alike.members) > alike.least)
     if machine.retransmits:
         sources.append(source(HOST, links.RETRANSMITS))
     complete = hard.is_complete(machine, usual)
@@ -185,7 +187,7 @@ def _gpu_sources(gpu: Gpu) -> Iterator[str]:
     return (source(gpu.name, kind) for kind, reports in signals.items() if reports)
 
 
-def _nic_sources(nic: Nic) -> Iterator[str]:
+def _nic_sources(nic: Nic, has_peers: bool) -> Iterator[str]:
     if nic.up and nic.up.latest < 1:  # a dead link shows no fault, and is not repaired
         return iter(())
     signals = {
@@ -194,6 +196,6 @@ def _nic_sources(nic: Nic) -> Iterator[str]:
         links.RETRANSMITS: nic.retransmits,
         links.FLAPS: True,
         links.DOWN: nic.up,
-        links.DEGRADED: nic.speed,
+        links.DEGRADED: has_peers and nic.speed,  # only they can tell what is slow
     }
     return (source(nic.name, kind) for kind, reports in signals.items() if reports)

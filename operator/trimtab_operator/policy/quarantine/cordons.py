@@ -159,7 +159,9 @@ def _doubt(cordon: Cordon, evidence: Evidence) -> str | None:
         return "It must be Ready to return."
     if evidence.node.gpus < cordon.gpus:
         return f"It must have {cordon.gpus} GPUs again to return."
-    if evidence.blind or not all(map(evidence.knows, cordon.sources)):
+    # Telemetry never speaks of a node without GPUs.
+    unseen = evidence.blind and (evidence.node.has_gpus or evidence.outage)
+    if unseen or not all(map(evidence.knows, cordon.sources)):
         return "The signals that showed its faults must report for it to return."
     if evidence.reading.suspicions:
         return "It cannot return while its telemetry is suspect: see `trimtab diagnose`."

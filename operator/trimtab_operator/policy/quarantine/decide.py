@@ -40,11 +40,12 @@ def decide(
     blames = {name: blame.assign(each, memories[name]) for name, each in evidences.items()}
     holds = blame.holds(survey.nodes, blames, settings, now)
     busy, has_probes = frozenset[str]().union(*survey.jobs), survey.findings is not None
-    decisions = {}
+    decisions, selects = {}, bool(settings.node_selector)
     for name, evidence in evidences.items():
         case = _Case(evidence, blames[name], holds.get(name), settings, now)
         memory, notices = case.remember(memories[name])
-        turn = case.turn(memory, has_probes)
+        # Probes go to a node without GPUs only if a selector names it.
+        turn = case.turn(memory, has_probes and (evidence.node.has_gpus or selects))
         wants_probe = turn.wants_probe or (evidence.accused and not evidence.node.cordon)
         memory, probe = _pace(memory, wants_probe and has_probes and name not in busy, now)
         decisions[name] = Decision(memory, notices, turn if case.writes(turn) else None, probe)

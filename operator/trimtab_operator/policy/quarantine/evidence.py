@@ -30,6 +30,7 @@ class Evidence:
     shared: Collection[str] = ()  # the symptoms that it has in common with its job or the fleet
     reading: Reading = field(default_factory=Reading)
     blind: bool = True  # telemetry is on, and says nothing of the node
+    outage: bool = True  # nor of any other
     finding: Finding | None = None
 
     @property
@@ -55,7 +56,8 @@ class Evidence:
 
     def was_replaced(self, key: str) -> bool:
         """Whether the node has as many GPUs as it should, and that of this key is none of them."""
-        gpus = set(filter(None, map(gpu_of, self.reading.sources)))
+        # Its capacity alone cannot tell: that falls when it restarts without a GPU.
+        gpus = self.reading.all_gpus or ()
         return bool(gpu_of(key)) and gpu_of(key) not in gpus and len(gpus) >= self.node.gpus > 0
 
 
@@ -66,7 +68,8 @@ def gather(survey: Survey, settings: CordonSettings, now: float) -> dict[str, Ev
     }
     readings, findings = survey.readings or {}, survey.findings or {}
     # Apart, since "most of the fleet" means most of those that could have shown it.
-    shared = [shared_symptoms(each, survey.jobs) for each in (readings, verdicts)]
+    with_gpus = {node.name: verdicts[node.name] for node in survey.nodes if node.gpus}
+    shared = [shared_symptoms(each, survey.jobs) for each in (readings, verdicts, with_gpus)]
 
     def about(node: Node) -> Evidence:
         reading, finding = readings.get(node.name, Reading()), findings.get(node.name)
@@ -80,6 +83,7 @@ def gather(survey: Survey, settings: CordonSettings, now: float) -> dict[str, Ev
             shared={symptom for each in shared for symptom in each.get(node.name, ())},
             reading=reading,
             blind=survey.readings is not None and node.name not in readings,
+            outage=not readings,
             finding=finding,
         )
 

@@ -32,6 +32,11 @@ class Node:
         stands = self.unschedulable and CORDONED_LABEL in self.labels
         return self.record.cordon if stands and self.record else None
 
+    @property
+    def has_gpus(self) -> bool:
+        """Or had when it was cordoned, since its capacity goes with its device plugin."""
+        return bool(self.gpus or (self.cordon and self.cordon.gpus))
+
     def stands_failed(self, finding: Finding | None) -> bool:
         """Whether it failed that probe, and has not been put back in service since it began."""
         if finding is None or finding.result is not Result.FAILED:
