@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.policy.tuning_world import SHARE, Tuned, Workload, trials_on_noise
-from trimtab.protocol import Cause
+from trimtab.protocol import Cause, Level, Saves, State
 from trimtab.protocol.tuning import Loading, Profile, Settings, Split
 from trimtab.protocol.vitals import Gpu, Vitals
 from trimtab_operator.api.status import Status
@@ -207,6 +207,63 @@ def test_a_batch_that_needs_a_restart_is_reshaped_only_once_the_job_has_run_long
     world.until(lambda: world.status.plan.graceful)
     world.until(lambda: world.status.restarts == restarts).train(30)
     assert (world.knobs.micro_batch_size, world.status.retries) == (size, 0)
+
+
+def test_a_batch_is_not_reshaped_while_saves_fail():
+    world = Tuned(Workload(script(size=8), compute=4, overhead=1, restarts=True))
+    world.report(world.members[0], saves=Saves(problem="the disk is full"))
+    assert world.train(80).status.restarts == 0
+    world.report(world.members[0], saves=Saves(step=80))
+    world.until(lambda: world.status.plan.graceful, 10)
+
+
+def test_a_lack_of_memory_that_is_reported_before_its_crash_counts_once():
+    world = Tuned(Workload(script(size=8), compute=4, overhead=1, restarts=True))
+    world.until(lambda: world.knobs.micro_batch_size == 32)
+    pod = world.members[0]
+    world.report(pod, profile=replace(world.reports[pod].profile, too_large=32))
+    world.step()
+    world.crash(0, summary="torch.OutOfMemoryError: CUDA out of memory")
+    world.settle()
+    assert (world.plan.knobs.settings.micro_batch_size, world.tuning.too_large) == (8, 32)
+
+
+def test_a_loader_is_tuned_where_the_batch_may_not_be():
+    """A Trainer with its own loss reports the Script level."""
+    world = Tuned(Workload(fetch=1.0))
+    world.level = Level.SCRIPT
+    assert world.until_settled().knobs.loader_workers > 1
+    assert world.status.level is Level.SCRIPT
+
+
+def test_a_change_that_the_workers_refuse_is_not_kept():
+    world = Tuned(Workload(script(workers=8), fetch=0.01))
+    follow = world._follow_plan
+
+    def refuse():
+        follow()
+        world.knobs = replace(world.knobs, loader_workers=8)
+
+    world._follow_plan = refuse
+    assert not world.until_settled().decisions("Retune")
+    assert [each.reason for each in world.decisions("RollBack")].count("NotApplied") == 1
+
+
+def test_a_job_that_ends_in_a_trial_shows_the_knobs_that_it_ended_with():
+    world = on_trial().train(8)
+    for pod in world.members:
+        world.report(pod, state=State.SUCCEEDED)
+    status = world.settle().status
+    assert status.tuning.trial.change.micro_batch_size == status.knobs.micro_batch_size == 8
+    assert status.decisions[-1].action == "Finish"
+
+
+def test_a_rank_without_a_seat_counts_for_nothing():
+    world = Tuned(Workload(network=0.1), tuning={"mode": "Disabled"})
+    whole = world._profile
+    world._profile = lambda: replace(whole(), splits=(Split(), *whole().splits))
+    status = world.train(10).status
+    assert (status.bottleneck, status.performance.split.compute) == ("interconnect", 0.1)
 
 
 def gpus(**signals):

@@ -46,6 +46,8 @@ class Workload:
 class Tuned(World):
     """`noise` is a step's relative spread, and `memory` how much of it carries over to the next."""
 
+    level = Level.MANAGED
+
     def __init__(self, workload, noise=0.02, memory=0.0, seed=0, extras=None, **spec):
         super().__init__(**{"nodes": 2} | spec)
         self.workload, self.noise, self.memory, self.extras = workload, noise, memory, extras or {}
@@ -97,7 +99,7 @@ class Tuned(World):
         self.now, self.steps, self._age = self.now + seconds, self.steps + 1, self._age + 1
         self._spans += [seconds] * (self._age > _WARM_STEPS)
         for pod in self.members:
-            self.report(pod, level=Level.MANAGED, step=self.steps, profile=self._profile())
+            self.report(pod, level=self.level, step=self.steps, profile=self._profile())
 
     def _follow_plan(self):
         asked, started = self.plan.knobs.settings, self._plan != self.plan.number

@@ -55,7 +55,7 @@ def _on_input(job: Measured) -> Iterator[Advice]:
             message=f"reading samples is {1 - job.cpu_share:.0%} waiting; cache them on local "
             "disk, or give the pod memory for more loader workers",
         )
-    else:
+    elif loading.cpu_seconds:  # unknown if the script keeps its own loader
         cost = f"a rank's samples take {loading.cpu_seconds:.3g}s of CPU time in each step"
         yield Advice(reason="MoreCpus", message=f"{cost}, and it has {loading.cpus:.3g} CPUs")
         if job.first.tokens:

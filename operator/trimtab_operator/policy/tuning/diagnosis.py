@@ -7,7 +7,7 @@ from trimtab_operator.api.base import Mode
 from trimtab_operator.api.tuning import Bottleneck, Performance, StepSplit, TuningRecord
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.tuning import advice, peaks, proposals
-from trimtab_operator.policy.tuning.measured import Measured, measure
+from trimtab_operator.policy.tuning.measured import Measured, is_sane, measure
 from trimtab_operator.policy.wording import brief
 
 _FEWEST_SPANS = 4
@@ -22,6 +22,8 @@ def describe(draft: Draft) -> None:
     status = draft.status
     if status.performance and status == draft.snapshot.job.status:
         return
+    if status.phase.finished:
+        _note_last_knobs(draft)
     if not (job := measure(draft)):
         return
     if len(job.spans) < _FEWEST_SPANS:
@@ -49,6 +51,13 @@ def describe(draft: Draft) -> None:
         noise_scale=brief(noise) if (noise := job.first.noise_scale) else None,
         advice=list(advice.give(job, status.bottleneck if stuck else None)),
     )
+
+
+def _note_last_knobs(draft: Draft) -> None:
+    before, agents = draft.snapshot.job.status, draft.snapshot.agents
+    reports = (agents[pod].report for pod in before.pods[: before.plan.size] if pod in agents)
+    if profiles := [r.profile for r in reports if r and r.profile and is_sane(r.profile)]:
+        draft.status.knobs = Measured(profiles).knobs
 
 
 def _bottleneck(draft: Draft, job: Measured, record: TuningRecord) -> tuple[Bottleneck, str]:

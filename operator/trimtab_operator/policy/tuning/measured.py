@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trimtab.protocol import Level
 from trimtab.protocol.tuning import Loading, Profile, Split
 from trimtab.protocol.vitals import Vitals
 from trimtab_operator.api.status import Phase
@@ -43,7 +42,7 @@ class Measured:
 
     @cached_property
     def splits(self) -> list[Split]:
-        return [split for profile in self.profiles for split in profile.splits]
+        return [split for profile in self.profiles for split in _seated(profile)]
 
     @cached_property
     def loading(self) -> Loading:
@@ -98,7 +97,7 @@ class Measured:
 def measure(draft: Draft) -> Measured | None:
     """None unless the job is training, and every worker has the newest settings."""
     status = draft.status
-    if status.phase is not Phase.RUNNING or status.level is Level.SCRIPT or not draft.training:
+    if status.phase is not Phase.RUNNING or not draft.training:
         return None
     revision, profiles, vitals = status.tuning.revision if status.tuning else 0, [], []
     for pod in draft.members:
@@ -108,9 +107,14 @@ def measure(draft: Draft) -> Measured | None:
             return None
         profiles.append(profile)
         vitals += [report.vitals] if report.vitals else []
-    if not all(profile.step_seconds and profile.splits for profile in profiles):
+    if not all(profile.step_seconds and _seated(profile) for profile in profiles):
         profiles = [dataclasses.replace(each, step_seconds=()) for each in profiles]
     return Measured(profiles, vitals)
+
+
+def _seated(profile: Profile) -> list[Split]:
+    """A local rank without a seat has an empty Split."""
+    return [split for split in profile.splits if split != Split()]
 
 
 def is_sane(profile: Profile) -> bool:

@@ -51,6 +51,10 @@ def needs_restart(job: Measured, change: Knobs) -> bool:
 
 def advance(draft: Draft, record: TuningRecord, trial: Trial, job: Measured) -> None:
     trial.plan = draft.status.plan.number
+    if _is_refused(job, wanted(record), trial):
+        record.rejected.append(trial.change)
+        roll_back(draft, record, Problem("NotApplied", "the workers refused it; see their log"))
+        return
     if trial.reason == IDLE_WORKERS:
         verdict = verdicts.on_giving_back(job)
     else:
@@ -68,6 +72,14 @@ def advance(draft: Draft, record: TuningRecord, trial: Trial, job: Measured) -> 
         trial.stage, trial.first_look = Stage.RECHECKING, [trial.before, sample]
     else:
         trial.stage, trial.before = Stage.CONFIRMING, sample
+
+
+def _is_refused(job: Measured, asked: Knobs, trial: Trial) -> bool:
+    """A knob may prove unsafe at any time, and a loader then returns to the script's workers."""
+    if not trial.change.given().keys() <= job.knobs.given().keys():
+        return True
+    on_workers = trial.change.loader_workers is not None
+    return on_workers and asked.loader_workers not in (None, job.knobs.loader_workers)
 
 
 def roll_back(

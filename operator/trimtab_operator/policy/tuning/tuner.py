@@ -18,6 +18,8 @@ _RESTART_SECONDS, _RESTART_SHARE = 30.0, 0.1  # the least that one costs; of the
 def review(draft: Draft) -> None:
     """Call it last, since a failure may have rolled a trial back."""
     status, spec, stored = draft.status, draft.spec, draft.snapshot.job.status.tuning
+    if status.phase.finished:  # its knobs, and any trial, stay as it ended with them
+        return
     job = measure(draft)
     record = status.tuning or TuningRecord(template=spec.revision)
     if record.template != spec.revision or spec.tuning.mode is Mode.DISABLED:
@@ -72,8 +74,9 @@ def _tune(draft: Draft, record: TuningRecord, job: Measured) -> None:
 
 
 def _heed_memory(draft: Draft, record: TuningRecord, job: Measured) -> bool:
+    """Workers that cannot go on smaller are about to crash, which is heeded then, and only once."""
     size, known = job.too_large, proposals.too_large(record, job.knobs)
-    if not size or (known and size >= known):
+    if not size or job.first.restarts_to_resize or (known and size >= known):
         return False
     mishaps.note_too_large(draft, record, job.knobs, size)
     return True
@@ -115,6 +118,8 @@ def _is_affordable(draft: Draft, job: Measured, proposal: Proposal) -> bool:
     """A job that has run for long is likely to run for as long again, and repay a restart."""
     if not trials.needs_restart(job, proposal.change):
         return True
+    if (saved := draft.status.condition("Checkpointed")) and saved.status == "False":
+        return False  # the restart would lose steps
     cost = max(draft.status.start_seconds or 0, _RESTART_SECONDS)
     return draft.plan_age * _RESTART_SHARE >= cost
 
