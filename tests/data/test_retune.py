@@ -153,6 +153,16 @@ def test_a_file_that_is_opened_on_first_use_is_no_obstacle(make_loader, tmp_path
     dataset.file.close()
 
 
+def test_a_path_that_the_script_also_uses_is_no_obstacle(make_loader, tmp_path):
+    folder = tmp_path / "samples"
+    loader = make_loader(Calls(lambda index: index + len(folder.name)), 2, tunable=True)
+    steps(loader, range(2))
+    assert hash(folder) and str(folder)  # It keeps both.
+    loader.retune(2, 2)
+    steps(loader, range(2, 5))
+    assert loader.workers == 2
+
+
 def test_a_connection_is_left_to_the_trainer(make_loader, caplog):
     client, server = socket.socketpair()
     heard = bytearray()

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from operator import is_
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ _MOST_PLACES = 256
 _MOST_ITEMS = 128  # of one container
 _MOST_FOLLOWED = 16  # of the items of a list, or of a large dict
 _LENGTH = object()  # the key of a container's length, among its contents
-_VALUES = (str, bytes, int, float, complex, type(None))
+_VALUES = (str, bytes, int, float, complex, type(None), PurePath)  # A path only caches its parts.
 _LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(__file__))
 
 _Contents = dict[Any, Any]
