@@ -97,7 +97,7 @@ def run_out_on_one_rank(how):
     seen = [(max(sizes), loop.session.profile()) for _, sizes in steps][::2]
     if rank() == 1:
         [size] = refused
-        assert [profile.too_large for _, profile in seen] == [None, size, None, None]
+        assert [profile.too_large for _, profile in seen] == [None, size, size, None]
         assert seen[2][1].settings.micro_batch_size <= 4 and seen[2][1].largest_micro_batch < size
         assert [largest > 4 for largest, _ in seen] == [False, False, False, True]
     loop.assert_weights(oracle(7))
@@ -131,6 +131,19 @@ def grow(folder):
 
 def test_a_managed_job_saves_before_it_grows_and_one_ranks_batch_norm_pins_the_size(tmp_path):
     assert launch(2, grow, tmp_path) == [0, 0]
+
+
+def age(folder):
+    importlib.import_module("trimtab.managed.run")._MOST_SECONDS_AT_STAKE = 0.0
+    for path, grows in ((None, False), (folder, True)):
+        loop = Loop("ddp", micro_batch_size=2, checkpoint_path=path)
+        loop.run._dials._memory.largest = lambda ran: 4 * ran
+        loop.train(2, before=lambda number, loop=loop: loop.ask(Settings(number + 1)))
+        assert (loop.session.profile().largest_micro_batch > 2) is grows
+
+
+def test_a_managed_job_with_much_to_lose_offers_no_larger_micro_batch(tmp_path):
+    assert launch(1, age, tmp_path) == [0]
 
 
 def start_under_a_slow_agent(folder):

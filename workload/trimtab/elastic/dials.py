@@ -25,7 +25,6 @@ class ElasticDials(Dials):
         # Both by whether activations are recomputed.
         self._too_large: dict[bool, int] = {}
         self._runs = {False: 0, True: 0}
-        self._newly_too_large: int | None = None  # under these settings
 
     @property
     def micro_batch_size(self) -> int:
@@ -39,7 +38,6 @@ class ElasticDials(Dials):
 
     def apply(self) -> bool:
         if new := super().apply():
-            self._newly_too_large = None
             self._gradients.resize(self.settings.bucket_mib)
         wanted = self.settings.activation_checkpointing
         self._recomputes = self._blocks.by_script if wanted is None else wanted
@@ -65,7 +63,7 @@ class ElasticDials(Dials):
     def cure_memory(self, largest: int) -> bool:
         """A micro-batch of that size did not fit. Returns whether another try can do better."""
         if largest > 1:
-            self._too_large[self._recomputes] = self._newly_too_large = largest
+            self._too_large[self._recomputes] = largest
             return True
         if needed := self._switched and not self._recomputes:  # the script knew better
             self._objections.add(RECOMPUTATION)
@@ -91,7 +89,7 @@ class ElasticDials(Dials):
             profile,
             settings=settings,
             largest_micro_batch=int(min(profile.largest_micro_batch, too_large - 1)),
-            too_large=self._newly_too_large,
+            too_large=self._too_large.get(self._recomputes),
         )
 
     @property

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 import secrets
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +24,7 @@ from trimtab.managed.noise import NoiseProbe
 from trimtab.managed.peers import Peers
 from trimtab.managed.step import Feed, Instruments, Step
 from trimtab.protocol import Level
+from trimtab.protocol.tuning import Profile
 from trimtab.session.session import Session, supervised
 from trimtab.session.watch import Phase
 from trimtab.state import TrainingState
@@ -29,6 +32,8 @@ from trimtab.tuning.dials import Dials
 from trimtab.tuning.hooks import time_optimizer
 from trimtab.tuning.model import Arithmetic
 from trimtab.tuning.profiler import Activity, Profiler
+
+_MOST_SECONDS_AT_STAKE = 300.0  # of a job with no checkpoints, on a larger micro-batch
 
 
 def manage(
@@ -95,10 +100,10 @@ class Run:
         self._session, self._watch, self._checkpoints = session, session.watch, checkpoints
         self._plan, self._nonce = self._peers.broadcast([session.worker.born, secrets.randbits(64)])
         self._save_wanted = self._unsaved = False
-        self._dials, loader = feed.dials, feed.loader
+        self._dials, loader, self._began = feed.dials, feed.loader, time.monotonic()
         self._dials.share = lambda: math.ceil(loader.global_batch_size / feed.peers.world)
         self._profiler = profiler = Profiler(
-            session, loader.device, Arithmetic(model), lambda: loader.meter, self._dials.describe
+            session, loader.device, Arithmetic(model), lambda: loader.meter, self._describe
         )
         time_optimizer(profiler, optimizer)
         noise = NoiseProbe(model, self._dials.noise, loader.global_batch_size)
@@ -158,6 +163,14 @@ class Run:
         """A block that may take longer than `hangTimeout`."""
         with self._watch.during(Phase.EVALUATE), self._profiler.during(Activity.PAUSE):
             yield
+
+    def _describe(self) -> Profile:
+        """Without checkpoints, to run out of memory is to start again from the first step."""
+        profile = self._dials.describe()
+        if self._checkpoints or time.monotonic() - self._began < _MOST_SECONDS_AT_STAKE:
+            return profile
+        size = profile.settings.micro_batch_size or 0
+        return dataclasses.replace(profile, largest_micro_batch=size)
 
     def _require_shared_storage(self, checkpoints: Checkpointer) -> None:
         if not self._peers.broadcast(self.is_leader and checkpoints.mark(self._nonce)):
