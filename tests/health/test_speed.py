@@ -125,6 +125,12 @@ def test_other_work_is_no_peer():
     assert Fleet("a cdefghij").gpus("a", **STUCK).verdicts == "a"
 
 
+@pytest.mark.parametrize(("temperature", "verdicts"), [(65, ""), (80, "a")])
+def test_heavier_work_explains_no_more_heat_from_the_same_power(temperature, verdicts):
+    fleet = Fleet("a cdefghij").gpus("a", **DEFAULT_COUNTERS, clock=1100, temperature=temperature)
+    assert fleet.verdicts == verdicts
+
+
 def test_labels_tell_apart_the_work_on_one_node():
     fleet = Fleet("ab ac").gpus("abc", work="team/big").gpu("a", work="team/small", **STUCK)
     assert not fleet.faults

@@ -126,7 +126,8 @@ def _cause(gpu: Gpu, group: Group[Gpu], clocks: Norm, same_work: bool) -> tuple[
     if own and (_mean(gpu.power) >= AT_LIMIT * own or own < AT_LIMIT * (limit or 0)):
         return Grade.EXCUSED, ""
     if not (gpu.capped or (gpu.power and gpu.power_limit)):
-        if hungrier or (power and not same_work and _mean(gpu.power) >= AT_LIMIT * power):
+        as_hungry = power and _mean(gpu.power) >= AT_LIMIT * power
+        if hungrier or (as_hungry and not (same_work or hotter)):
             return Grade.EXCUSED, ""  # heavier work, which meets the power limit at a lower clock
         return Grade.SUSPICION, "A power limit could explain it: turn on throttleReasons to tell."
     busy = activity(gpu)
