@@ -251,6 +251,7 @@ async def test_jobs_are_woken_for_a_repair_under_a_standing_cordon(cluster, read
 
 
 EMPTY = {"status": "success", "data": {"resultType": "vector", "result": []}}
+CLOCK = EMPTY | {"data": {"resultType": "vector", "result": [{"metric": {}, "value": [1, "1"]}]}}
 
 
 @pytest.mark.parametrize(
@@ -266,7 +267,13 @@ async def test_a_failing_prometheus_cordons_nothing_and_lifts_nothing(
     cluster, readings, monkeypatch, answer, reason
 ):
     done = threading.Event()
-    with servers.serve(lambda _: answer or (done.wait(), (200, ""))[1]) as address:
+
+    def reply(request):
+        if reason == "NoExporters" and "query=vector%28time" in request.path:
+            return 200, json.dumps(CLOCK)  # an empty Prometheus still tells the time
+        return answer or (done.wait(), (200, ""))[1]
+
+    with servers.serve(reply) as address:
         fleet = cluster.fleet(f"http://{address}", budget=2)
         readings.update(dict.fromkeys("abc", ECC))
         await fleet.run_pass()
