@@ -16,7 +16,7 @@ from trimtab_operator.policy.tuning.measured import Measured
 from trimtab_operator.policy.wording import brief
 
 BASELINE_SPANS = 12
-_FEWEST_SPANS, _PLAIN_SPANS, _MOST_SPANS = 4, 8, 24
+_FEWEST_SPANS, _MOST_SPANS = 4, 24
 _TRIMMED = 8  # one span in so many, from each end
 _MOST_LIKENESS = 0.8
 _LEAST_ERROR = 0.002  # of the step; clocks and sleeps can look steadier than a machine is
@@ -77,7 +77,7 @@ def on_speed(trial: Trial, spans: Sequence[float], may_repeat: bool = True) -> V
     gain = Gain.between(trial.before, sample := summarise(spans))
     if gain.errors <= -_LEAST_ERRORS:
         return Verdict.REJECT
-    if len(spans) >= _PLAIN_SPANS and gain.ratio >= _PLAIN_GAIN and gain.errors >= _PLAIN_ERRORS:
+    if gain.ratio >= _PLAIN_GAIN and gain.errors >= _PLAIN_ERRORS:
         return Verdict.KEEP
     if len(spans) < BASELINE_SPANS:
         return Verdict.WAIT
