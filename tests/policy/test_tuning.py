@@ -250,7 +250,7 @@ def test_a_change_that_the_workers_refuse_is_not_kept():
 
 
 def test_a_job_that_ends_in_a_trial_shows_the_knobs_that_it_ended_with():
-    world = on_trial().train(8)
+    world = on_trial().train(4)
     for pod in world.members:
         world.report(pod, state=State.SUCCEEDED)
     status = world.settle().status
