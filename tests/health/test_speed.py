@@ -82,6 +82,7 @@ def test_what_is_normal_is_not_even_suspect(state):
         pytest.param({**STUCK, **DEFAULT_COUNTERS}, id="perhaps capped"),
         pytest.param({**STUCK, "activity": 0.5}, id="half busy"),
         pytest.param({**THROTTLED, "capped": 0.8, "power": 700}, id="it alone works hard"),
+        pytest.param({**THROTTLED, "clock": 1790, "power": 620}, id="a heavier stage runs hot"),
         pytest.param({"sm_activity": 0.3}, id="underused"),
     ],
 )

@@ -105,7 +105,8 @@ def _excuse_for_heat(gpu: Gpu, group: Group[Gpu], clocks: Norm, slow: bool) -> s
     heat, power = group.usual("temperature", clocks), group.usual("power", clocks)
     if not slow and _is_hot(gpu) and heat and _mean(gpu.temperature) < heat + HOTTER_CELSIUS:
         return f" Its peers ran at {heat:.0f} °C, so a warm room could explain it."
-    if _mean(gpu.capped) >= CAPPED_SHARE and power and _mean(gpu.power) > MORE_POWER * power:
+    hungrier = power is not None and _mean(gpu.power) > MORE_POWER * power
+    if hungrier and (not slow or _mean(gpu.capped) >= CAPPED_SHARE):
         return " It drew more power than its peers, so heavier work could explain it."
     return ""
 
