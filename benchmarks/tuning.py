@@ -11,10 +11,10 @@ from tests.policy.tuning_world import trials_on_noise
 from trimtab_operator.api.status import Status
 from trimtab_operator.api.tuning import Knobs
 
-STEPS, PAIRS = 300, 5
+STEPS, PAIRS = 300, 3
 _SCRIPT = ["-m", "benchmarks.workloads.tunable"]
 _NOISES = {"independent": (0.05, 0.0), "lasting": (0.1, 0.6), "drifting": (0.05, 0.9)}
-_NOISE_SEEDS = range(10_000, 10_400)
+_NOISE_SEEDS = range(10_000, 10_200)
 
 
 def measure() -> Iterator[Figure]:

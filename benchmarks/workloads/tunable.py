@@ -20,7 +20,7 @@ from trimtab.protocol.tuning import Settings
 
 BATCH = 32
 _BLOCK = bytes(100_000)
-_TURNS, _FINALISTS = 7, 3
+_TURNS, _FINALISTS = 5, 2
 
 
 @dataclass(frozen=True)
