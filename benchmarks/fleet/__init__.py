@@ -18,7 +18,7 @@ from benchmarks.fleet.replay import Outcome, Result
 from benchmarks.fleet.script import WARM_UP, Script
 from benchmarks.fleet.world import MINUTE, World
 
-TEST_SEED = 9000  # and those that follow it, one for each world
+TEST_SEED = 9100  # and those that follow it, one for each world
 NODES = 40
 _DIRECT_DECOYS = [decoy for decoy in DECOYS if not decoy.raw]
 

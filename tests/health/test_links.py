@@ -64,6 +64,7 @@ def test_loss_counts_from_half_a_percent(which, loss, verdicts):
         pytest.param({"downs": (20, 400)}, id="two flaps"),
         pytest.param({"downs": (300, 310, 320)}, id="a cable is reseated"),
         pytest.param({"downs": (90, 180, 270)}, id="three minutes of flaps"),
+        pytest.param({"downs": (30, 60, 90, 660)}, id="a bout long after one flap"),
         pytest.param({"up": over(1, 0)}, id="just down"),
         pytest.param({"speed": over(5e10, 2.5e10)}, id="just degraded"),
         pytest.param({"retransmits": 0.05}, id="loss anywhere on the path"),
@@ -104,6 +105,12 @@ def test_what_a_job_or_the_fleet_shares_blames_no_node(kind, nodes):
 def test_a_switch_that_stalls_a_whole_job_blames_no_node(kind):
     stalled = Fleet().ports("abcd", packets=0)
     assert stalled.port("abcd", **PORT_FAULTS[kind]).verdicts == ""
+
+
+@pytest.mark.parametrize(("signal", "bad", "good"), [("up", 0, 1), ("speed", 2.5e10, 5e10)])
+def test_the_last_node_to_show_the_end_of_a_shared_trouble_is_not_blamed(signal, bad, good):
+    fleet = Fleet().port("a", **{signal: bad}).port("bcd", **{signal: over(*[bad] * 8, good)})
+    assert fleet.verdicts == ""
 
 
 def test_one_dead_link_that_stalls_a_job_is_still_a_fault():

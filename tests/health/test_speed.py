@@ -96,6 +96,11 @@ def test_a_warm_room_excuses_its_hottest_gpu_unless_that_is_far_behind(clock, ve
     assert fleet.verdicts == verdicts
 
 
+def test_a_warm_room_excuses_a_gpu_that_hovers_just_below_its_limit():
+    fleet = Fleet().gpus(EVERYONE, temperature=92, hot_celsius=100)
+    assert fleet.gpu("a", throttled=0.4, clock=1780, temperature=99.9).verdicts == "a"
+
+
 @pytest.mark.parametrize("state", [THROTTLED, STUCK])
 @pytest.mark.parametrize("nodes", ["abcd", "abc", EVERYONE])
 @pytest.mark.parametrize("which", [(0,), range(4)])

@@ -23,6 +23,7 @@ TIMES_STRAYS = 2  # of the packets that the same port drops on other nodes
 DEGRADED_SHARE = 0.75  # of the peers' speed or width
 FLAP_WINDOWS = 3  # flaps are counted over this many persistence windows
 FAULTY_FLAPS = 3
+CALM_WINDOWS = 1.5  # with no flap, after which the next begins another bout
 _ROUNDING = 0.99  # so that loss at just the threshold counts, however the samples fall
 _MOSTLY = 0.9  # likewise for the parts of a window, which are noisier than its mean
 
@@ -70,6 +71,16 @@ def of_nic(
         yield _down(node, nic, nic.up, alike, persistence)
     elif nic.speed and nic.speed.latest <= DEGRADED_SHARE * alike.highest("speed"):
         yield _degraded(machine, nic, nic.speed, alike, peers, persistence)
+    yield from _just_mended(nic, alike)
+
+
+def _just_mended(nic: Nic, alike: Group[Nic]) -> Iterator[Finding]:
+    """Nodes are not scraped together, so the last to show a shared trouble's end needs company."""
+    if nic.up and nic.up.mean <= 0.5 and nic.up.latest >= 1:
+        yield Finding(nic.name, DOWN, Grade.EXCUSED)
+    bound = DEGRADED_SHARE * alike.highest("speed")
+    if nic.speed and nic.speed.mean <= bound < nic.speed.latest:
+        yield Finding(nic.name, DEGRADED, Grade.EXCUSED)
 
 
 def retransmits(
@@ -145,8 +156,11 @@ def _flaps(nic: Nic, group: Group[Nic], persistence: float) -> Finding | None:
     if not is_used(nic) and not nic.was_used:
         weight = Grade.UNCHECKED if nic.was_used is None else Grade.EXCUSED
         return Finding(nic.name, FLAPS, weight, size=len(downs))
-    first, last = max(downs), min(downs)
-    lasted = len(downs) >= FAULTY_FLAPS and last <= persistence <= first - last
+    # An old flap does not make a brief bout of them last.
+    ages = sorted(downs)
+    calms = (n for n in range(1, len(ages)) if ages[n] - ages[n - 1] > CALM_WINDOWS * persistence)
+    bout = ages[: next(calms, None)]
+    lasted = len(bout) >= FAULTY_FLAPS and bout[0] <= persistence <= bout[-1] - bout[0]
     peers = sorted(len(each.downs) for _, each in group.members[:100] if each is not nic)
     compared = "with no peers to compare"
     if has_peers := len(peers) >= group.least:

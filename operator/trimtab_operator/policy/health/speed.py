@@ -21,6 +21,7 @@ FLAT_OUT = 0.8  # activity; with less, a GPU may have lowered its own clock to s
 CAPPED_SHARE = 0.1
 AT_LIMIT = 0.9
 HOTTER_CELSIUS = 10
+NEARLY_CELSIUS = 5  # a GPU that throttles hovers about its limit, so its mean may be below it
 MORE_POWER, LESS_POWER = 1.05, 0.9
 UNDERUSED_SHARE = 0.5  # of the peers' SM activity
 
@@ -103,7 +104,8 @@ def _spans_window(throttled: Window) -> bool:
 def _excuse_for_heat(gpu: Gpu, group: Group[Gpu], clocks: Norm, slow: bool) -> str:
     """Why a sound GPU might throttle while its peers do not."""
     heat, power = group.usual("temperature", clocks), group.usual("power", clocks)
-    if not slow and _is_hot(gpu) and heat and _mean(gpu.temperature) < heat + HOTTER_CELSIUS:
+    own = _mean(gpu.temperature)
+    if not slow and heat and gpu.hot_celsius - NEARLY_CELSIUS <= own < heat + HOTTER_CELSIUS:
         return f" Its peers ran at {heat:.0f} °C, so a warm room could explain it."
     hungrier = power is not None and _mean(gpu.power) > MORE_POWER * power
     if hungrier and (not slow or _mean(gpu.capped) >= CAPPED_SHARE):
