@@ -23,8 +23,15 @@ class ProtocolError(ValueError):
 
 def encode(message: Any) -> bytes:
     envelope = {"version": VERSION, "kind": type(message).__name__}
-    body = envelope | dataclasses.asdict(message)
-    return json.dumps(body, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(envelope | _fields(message)).encode() + b"\n"
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    """Not `dataclasses.asdict`, whose deep copies would be most of a worker's heartbeat."""
+    return {name: getattr(message, name) for name in message.__dataclass_fields__}
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_fields, check_circular=False)
 
 
 def cost(line: bytes) -> float:

@@ -209,7 +209,9 @@ class Profiler:
             self._unread = span
         elif not self._timeline.cuda:
             self._splits.append((span.steps, span.split(span.stretch.host)))
-        self._publish(news=self._spans in MILESTONES)
+        # No trial is waiting for later spans, and an agent reports only once a second.
+        if self._spans <= MAX_SPANS or self._timeline.since - self._described >= _FACTS_SECONDS:
+            self._publish(news=self._spans in MILESTONES)
 
     def _cut(self) -> _Span:
         meter, before = self._meter(), self._metered
