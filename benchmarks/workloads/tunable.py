@@ -86,12 +86,12 @@ def compare(journal: Journal, workload: Workload, tuned: Settings) -> None:
 
     grid = [Settings(loader_workers=n, micro_batch_size=size) for n, size in GRID]
     finalists = sorted(grid, key=lambda each: time_step(each, 6))[:_FINALISTS]
-    times: dict[Settings, list[float]] = {each: [] for each in (Settings(), tuned, *finalists)}
-    for _ in range(_TURNS):
-        for settings, seconds in times.items():
-            seconds.append(time_step(settings, 3 if settings == Settings() else 12))
-    best = min(finalists, key=lambda each: statistics.median(times[each]))
-    journal.add(untouched=times[Settings()], tuned=times[tuned], best=times[best], at=vars(best))
+    turns = [
+        [time_step(each, 12) for each in (Settings(), tuned, *finalists)] for _ in range(_TURNS)
+    ]
+    untouched, ours, *theirs = zip(*turns, strict=True)
+    best = min(theirs, key=statistics.median)
+    journal.add(untouched=untouched, tuned=ours, best=best, at=vars(finalists[theirs.index(best)]))
 
 
 if __name__ == "__main__":
