@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trimtab.data.cursor import Cursor
 from trimtab.spans import Stripes
 
 TreePath = tuple[str | int, ...]
@@ -48,6 +49,7 @@ class Capture:
     skeleton: bytes
     slices: dict[str, Slice]
     step: int
+    cursor: Cursor | None = None
 
 
 Boxes = list[tuple[str, Slice]]  # named, and without stripes
@@ -68,10 +70,12 @@ class Skeleton:
     specs: dict[str, Spec]
     ties: dict[str, str]  # a tied parameter's further names, each to its first
     requires_grad: dict[str, bool]
+    cursor: Cursor | None = None  # format 1 has none
 
     def encode(self) -> bytes:
         specs = {name: tuple(spec) for name, spec in self.specs.items()}
-        torch.save(vars(self) | {"specs": specs}, stream := io.BytesIO())
+        cursor = self.cursor and vars(self.cursor)
+        torch.save(vars(self) | {"specs": specs, "cursor": cursor}, stream := io.BytesIO())
         return stream.getvalue()
 
     @classmethod
@@ -83,7 +87,8 @@ class Skeleton:
 
         fields = torch.load(io.BytesIO(data), place, weights_only=False)
         specs = {name: Spec(*spec) for name, spec in fields.pop("specs").items()}
-        return cls(specs=specs, **fields)
+        cursor = fields.pop("cursor", None)
+        return cls(specs=specs, cursor=cursor and Cursor(**cursor), **fields)
 
 
 def dotted(path: TreePath) -> str:

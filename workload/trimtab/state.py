@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from trimtab.capture import HOLE, Capture, Skeleton, Slice, Spec, TreePath, dotted, map_leaves
+from trimtab.data.cursor import Cursor
 from trimtab.spans import Stripes
 
 _EXTRA = "._extra_state"  # in the names of what modules' `get_extra_state` returns
@@ -38,9 +39,12 @@ class TrainingState:
         optimizer: torch.optim.Optimizer,
         extras: Mapping[str, Stateful],
         stripes: Callable[[], Mapping[Tensor, Stripes]] = dict,
+        *,
+        cursor: Cursor = Cursor(1, False, 0, 1),  # noqa: B008
     ) -> None:
         """`stripes` tells which parameters are tensor-parallel shards at the moment."""
         self.step = 0  # steps committed
+        self.cursor = cursor
         self._parameter_stripes = stripes
         self._model, self._optimizer, self._extras = _unwrap(model), optimizer, dict(extras)
         for name, extra in self._extras.items():
@@ -52,7 +56,7 @@ class TrainingState:
     def capture(self) -> Capture:
         (skeleton, tensors), stripes = self._survey(), self._stripes()
         slices = {name: _slice(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
-        return Capture(skeleton.encode(), slices, self.step)
+        return Capture(skeleton.encode(), slices, self.step, self.cursor)
 
     def prepare(self, skeleton: bytes) -> Capture:
         """Where to receive a donor's tensors. Filling them overwrites this worker's own state."""
@@ -67,7 +71,7 @@ class TrainingState:
                 tensor = self._allocate(spec, patterns.get(name))
             taken.add(_memory(tensor))
             slices[name] = _slice(tensor, stripes.get(patterns.get(name, tensor)))
-        return Capture(skeleton, slices, theirs.tree["step"])
+        return Capture(skeleton, slices, theirs.tree["step"], theirs.cursor)
 
     @torch.no_grad()
     def adopt(self, capture: Capture) -> None:
@@ -89,7 +93,7 @@ class TrainingState:
         self._load_optimizer(tree["optimizer"])
         for name, extra in self._extras.items():
             extra.load_state_dict(tree["extras"][name])
-        self.step = capture.step
+        self.step, self.cursor = capture.step, self.cursor.resumed(capture.cursor, capture.step)
 
     @property
     def _device(self) -> torch.device:
@@ -151,7 +155,7 @@ class TrainingState:
         _refuse_shadows(tensors, stripes)
         specs = {name: _spec(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
         requires_grad = {name: each.requires_grad for name, each in self._parameters().items()}
-        return Skeleton(tree, specs, ties, requires_grad), tensors
+        return Skeleton(tree, specs, ties, requires_grad, self.cursor), tensors
 
     def _compare(self, skeleton: bytes) -> tuple[Skeleton, dict[str, Tensor], dict[str, Tensor]]:
         """Their skeleton; our tensors that fit it; and whose layout each of theirs is to take."""

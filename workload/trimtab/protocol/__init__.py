@@ -92,6 +92,8 @@ class Knobs:
     balance: bool = True  # batch shares may follow measured speed
     settings: Settings = Settings()
     reached: int = 0  # the most steps that were committed under earlier Plans
+    independent_samples: bool = False  # the spec allows micro-batches to be cut anew
+    loader_copies: bool = False  # the spec allows loader workers, whatever the dataset holds
 
 
 @dataclass(frozen=True)
@@ -222,6 +224,7 @@ class WorkerReport:
     tried: int = 0  # the newest Plan whose group it has set out to join; its pace is about that one
     gpu: str = ""  # its UUID, as the exporters give it
     narrowest: int = 1  # the least tensor-parallel width at which its shard fits in memory
+    micro_batches: int = 0  # in a step, while they move whole; 0 if shares are cut by the sample
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ class Settings:
     revision: int = 0
     loader_workers: int | None = None  # for each rank
     prefetch: int | None = None  # micro-batches, for each loader worker
-    micro_batch_size: int | None = None  # the most samples in one pass
+    # The most samples in one pass. It takes the place of the script's, even if samples depend on
+    # each other: the operator sets it then only for a pin, or after a lack of memory.
+    micro_batch_size: int | None = None
     activation_checkpointing: bool | None = None
     bucket_mib: int | None = None
 
@@ -72,3 +74,7 @@ class Profile:
     device: str = ""  # the GPU's name
     full_precision: bool = False  # its matrix products are in 32 or 64 bits
     noise_scale: float | None = None  # of the gradient, in samples; None until it is steady
+    # The script or the spec says that samples are independent, and nothing was seen to couple them.
+    independent_samples: bool = False
+    micro_batches: int = 0  # in a step, while they move whole; 0 if shares are cut by the sample
+    unweighted: bool = False  # samples differ in their numbers of labels, and losses have no weight

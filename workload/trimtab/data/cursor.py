@@ -1,0 +1,51 @@
+"""Where a run is in its data, and how its steps are cut. It travels with the weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from trimtab.data.order import Order
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Checkpoints keep it, so its fields are part of their format."""
+
+    # As the script says:
+    length: int
+    shuffle: bool
+    seed: int
+    global_batch_size: int
+    micro_batch_size: int | None = None
+    # As the run found:
+    replicas: int = 0  # at the job's full size; 0 until that is known
+    common_generators: tuple[str, ...] = ()  # those that the script seeded alike on all ranks
+    position: int = 0  # the next step's first sample, in `order`'s endless stream
+
+    @property
+    def order(self) -> Order:
+        return Order(self.length, self.shuffle, self.seed)
+
+    def advanced(self) -> Cursor:
+        """After one more step."""
+        return dataclasses.replace(self, position=self.position + self.global_batch_size)
+
+    def resumed(self, saved: Cursor | None, step: int) -> Cursor:
+        """This script's cursor, going on from a checkpoint or a peer. Format 1 saved none.
+
+        A position means nothing in another order, so that one begins at its next unused epoch.
+        Micro-batches stay as they were, unless the script now asks for others.
+        """
+        if saved is None:
+            return dataclasses.replace(self, position=step * self.global_batch_size)
+        position = saved.position
+        if saved.order != self.order:
+            position = -(-position // saved.length) * self.length
+        sizes = {(each.global_batch_size, each.micro_batch_size) for each in (self, saved)}
+        return dataclasses.replace(
+            self,
+            replicas=saved.replicas if len(sizes) == 1 else self.replicas,
+            common_generators=saved.common_generators,
+            position=position,
+        )
