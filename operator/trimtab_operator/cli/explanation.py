@@ -93,8 +93,8 @@ def of(view: JobView, now: float) -> Explanation:
     job, status = view.job, view.job.status
     troubled = status.phase is Phase.FAILED or (status.retries and not status.phase.finished)
     failed = status.condition("Failed")
-    if failed and failed.reason != "RetriesExhausted":  # an earlier crash is not why it ended
-        troubled = False
+    if failed and failed.reason not in ("RetriesExhausted", "FatalError"):
+        troubled = False  # an earlier crash is not why it ended
     return Explanation(
         name=job.metadata.name,
         phase=status.phase,

@@ -60,6 +60,7 @@ _CAUSES = {
     "NodeSilent": "a node stopped answering",
     "Partitioned": "the network split",
     "RetriesExhausted": "it kept failing",
+    "FatalError": "a worker met an error that no retry can mend",
     "InvalidCommand": "its command cannot run",
     "CapacityReturned": "there is room to grow back",
     "SlowCompute": "a node is slower than the others",

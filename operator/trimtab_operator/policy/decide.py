@@ -18,6 +18,7 @@ from trimtab_operator.policy import (
     queueing,
     recovery,
     regrouping,
+    retries,
     roster,
     starting,
     suspects,
@@ -76,7 +77,7 @@ def _advance(draft: Draft) -> None:
         return
     # The search for slow nodes is most of a large job's pass. After a fault, it has nothing to do.
     faults = suspects.review_gpus, bench.review, _watch_training, recovery.watch_standby
-    for step in (*faults, moving.review, _staff):
+    for step in (retries.give_up_if_fatal, *faults, moving.review, _staff):
         if not draft.status.phase.finished:
             step(draft)
 

@@ -19,8 +19,9 @@ _LONG_ATTEMPT_SECONDS = 600.0
 _MAX_REPEATS = 10
 _LONGEST_BACKOFF_SECONDS = 60.0
 _BURST_SECONDS = 2.0
-_SUMMARY_BYTES, _TRACEBACK_BYTES = 500, 6000
+_SUMMARY_BYTES, _TRACEBACK_BYTES = 800, 6000
 
+FATAL = "FatalError"
 REASONS = {
     Cause.ERROR: "WorkerError",
     Cause.DEVICE: "DeviceError",
@@ -42,13 +43,42 @@ class Charge:
 
     @classmethod
     def of(cls, pod: str, failure: Failure) -> Self:
-        problem = Problem(REASONS[failure.cause], clipping.head(failure.summary, _SUMMARY_BYTES))
+        reason = FATAL if failure.fatal else REASONS[failure.cause]
+        problem = Problem(reason, clipping.head(failure.summary, _SUMMARY_BYTES))
         return cls(problem, pod, failure.rank, failure.detail)
 
     def describe(self, draft: Draft) -> Problem:
         who = "" if self.rank is None else f"rank {self.rank} in "
         where = f"{who}{draft.describe(self.pod)}: " if self.pod else ""
         return Problem(self.problem.reason, where + self.problem.message)
+
+    def record(self, draft: Draft, step: int | None, repeats: int = 1) -> FailureRecord:
+        return FailureRecord(
+            time=moment(draft.now),
+            reason=self.problem.reason,
+            pod=self.pod,
+            node=draft.node_name(self.pod) if self.pod else None,
+            rank=self.rank,
+            summary=self.problem.message,
+            traceback=clipping.tail(self.traceback, _TRACEBACK_BYTES),
+            step=step,
+            repeats=repeats,
+        )
+
+
+def give_up_if_fatal(draft: Draft) -> None:
+    """Any pod's word counts, a spare's too, and under any Plan: a restart may have begun."""
+    agents = draft.snapshot.agents
+    fatal = [
+        (pod, report.failure)
+        for pod in draft.status.pods
+        if pod in agents and (report := agents[pod].report)
+        if report.failure and report.failure.fatal
+    ]
+    if fatal:
+        first = Charge.of(*min(fatal, key=lambda each: each[1].time))
+        draft.status.last_failure = first.record(draft, draft.step)
+        draft.finish(Phase.FAILED, first.describe(draft))
 
 
 def charge(draft: Draft, failure: Charge) -> None:
@@ -63,17 +93,8 @@ def charge(draft: Draft, failure: Charge) -> None:
         progress, furthest = step > (furthest or 0), max(step, furthest or 0)
     else:  # the same error again may be a bug that lies far beyond the checkpoint
         progress = long_attempt and repeats == 1
-    status.last_failure = FailureRecord(
-        time=moment(draft.now),
-        reason=problem.reason,
-        pod=failure.pod,
-        node=draft.node_name(failure.pod) if failure.pod else None,
-        rank=failure.rank,
-        summary=problem.message,
-        traceback=clipping.tail(failure.traceback, _TRACEBACK_BYTES),
-        step=furthest,
-        repeats=1 if long_attempt and (draft.spec.checkpoint or progress) else repeats,
-    )
+    repeats = 1 if long_attempt and (draft.spec.checkpoint or progress) else repeats
+    status.last_failure = failure.record(draft, furthest, repeats)
     by_error = problem.reason in (REASONS[Cause.ERROR], REASONS[Cause.DEVICE])
     explained = mishaps.explain_failure(draft, problem, by_error)
     if progress and not _recurs(status.last_failure):

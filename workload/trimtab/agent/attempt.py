@@ -7,7 +7,16 @@ import signal
 import time
 
 from trimtab.agent import failures, messages, processes
-from trimtab.agent.messages import Activity, Exited, Exiting, Raised, Spawned, Start, StoreDied
+from trimtab.agent.messages import (
+    Activity,
+    Doomed,
+    Exited,
+    Exiting,
+    Raised,
+    Spawned,
+    Start,
+    StoreDied,
+)
 from trimtab.agent.team import Team
 from trimtab.protocol import Cause, Failure, Plan, Report, State
 
@@ -19,9 +28,11 @@ class Attempt:
         self.start = start
         self.team = Team(start.plan, pod)
         self.spawned = False
+        self.fatal: Failure | None = None
         self._alive: dict[int, int | None] = {}  # ranks by PID; None for a wrapper
         self._failures: dict[int | None, Failure] = {}  # by rank
         self._exiting: dict[int | None, Failure] = {}  # announced, by rank; the exit tells more
+        self._caught: dict[int | None, Failure] = {}  # by rank; fatal, unless it exits with 0
         self._failed_at: float | None = None
         self._stops = processes.Stops()
         self._terminated = False
@@ -51,7 +62,9 @@ class Attempt:
         plan = dataclasses.replace(self.start.plan, number=now.number, group=now.group)
         return Start(plan, self.start.node_rank, local_ranks, self.team.surplus)
 
-    def note(self, message: Spawned | Exited | Exiting | Raised | Activity | StoreDied) -> None:
+    def note(
+        self, message: Spawned | Exited | Exiting | Raised | Doomed | Activity | StoreDied
+    ) -> None:
         if message.plan < self.start.plan.number:
             return
         match message:
@@ -66,6 +79,8 @@ class Attempt:
                 if not self._empty_seat(failure, _EXIT_SECONDS):
                     self._failures[message.rank] = failure
                     self._fail_at(time.monotonic() + _EXIT_SECONDS)
+            case Doomed() if message.rank not in self.team.surplus:
+                self._note_doom(message)
             case Exiting() if message.rank in self._alive.values():
                 failure = failures.from_exit(message.rank, message.code, message.reason)
                 if not self._empty_seat(failure, _EXIT_SECONDS):
@@ -85,8 +100,17 @@ class Attempt:
             for pid in message.pids:
                 processes.send_signal(pid, signal.SIGTERM)
 
+    def _note_doom(self, message: Doomed) -> None:
+        failure = failures.from_fatal(message.rank, message.summary, message.traceback)
+        if message.certain:
+            self.fatal = self.fatal or failure
+        else:
+            self._caught[message.rank if message.rank in self._alive.values() else None] = failure
+
     def _note_exit(self, message: Exited) -> None:
         rank = self._alive[message.pid]
+        if (caught := self._caught.pop(rank, None)) and message.code:
+            self.fatal = self.fatal or caught
         failure = failures.from_exit(rank, message.code, message.stderr)
         if announced := self._exiting.pop(rank, None):
             failure = dataclasses.replace(failure, time=announced.time)

@@ -18,6 +18,7 @@ from trimtab.agent.command import CommandError, Program
 from trimtab.agent.messages import (
     Activity,
     Beat,
+    Doomed,
     Exited,
     Exiting,
     Raised,
@@ -28,6 +29,7 @@ from trimtab.agent.messages import (
 )
 from trimtab.protocol import (
     EXIT_PYTHON_TOO_OLD,
+    Failure,
     Plan,
     ProtocolError,
     decode,
@@ -39,7 +41,7 @@ _KILL_SECONDS = 60.0  # freeing a large GPU context is slow
 _FLUSH_SECONDS = 2.0
 _MESSAGE_BYTES = 1024 * 1024
 _MAX_FALSE_STARTS = 3
-_MESSAGES = Beat, Ready, Spawned, Exited, Exiting, Raised, Activity, StoreDied
+_MESSAGES = Beat, Ready, Spawned, Exited, Exiting, Raised, Doomed, Activity, StoreDied
 
 
 class LauncherError(RuntimeError):
@@ -60,6 +62,7 @@ class Crew:
         self._stops = processes.Stops()
         self._python_too_old = False
         self.attempt: Attempt | None = None
+        self.fatal: Failure | None = None  # it outlasts its attempt, which a peer's echo may end
 
     @property
     def ready(self) -> bool:
@@ -164,6 +167,7 @@ class Crew:
                     self._on_beat(message)
                 elif self.attempt:
                     self.attempt.note(message)
+                    self.fatal = self.fatal or self.attempt.fatal
                 if isinstance(message, Spawned) and message.ranks and self.attempt:
                     self._spawner = writer
                     spawned += [message] if pid in self._nested_pids else []

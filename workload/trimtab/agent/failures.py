@@ -9,6 +9,7 @@ import time
 from trimtab.protocol import Cause, Failure
 
 _SUMMARY_CHARS = 300
+_FATAL_SUMMARY_CHARS, _FATAL_DETAIL_CHARS = 800, 3500  # its message holds the remedy too
 
 # What gloo, NCCL and the TCPStore raise when the other side has gone. Python's own ConnectionError
 # reads much the same, but comes from the script's other connections, and so is its own failure.
@@ -31,6 +32,11 @@ def from_exception(rank: int, summary: str, traceback: str) -> Failure:
     named = _EXCEPTION_LINE.search(summary) if summary.startswith(" ") else None
     line = named[1] if named else summary.strip().partition("\n")[0]
     return Failure(_cause(summary), line[:_SUMMARY_CHARS], traceback, rank, time.time())
+
+
+def from_fatal(rank: int, message: str, traceback: str) -> Failure:
+    summary, detail = " ".join(message.split()), traceback[-_FATAL_DETAIL_CHARS:]
+    return Failure(Cause.ERROR, summary[:_FATAL_SUMMARY_CHARS], detail, rank, time.time(), True)
 
 
 def from_exit(rank: int | None, code: int, stderr: str) -> Failure:

@@ -12,13 +12,14 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trimtab.protocol import Level, Plan, Saves, Timing, WorkerReport
+from trimtab.protocol import Level, Plan, Saves, Timing, WorkerReport, encode
 from trimtab.protocol.ledger import Spent
 from trimtab.protocol.tuning import Profile
 
 SOCKET_VARIABLE = "TRIMTAB_SOCKET"
 PLAN_VARIABLE = "TRIMTAB_PLAN"
 ACTIVITY_SECONDS = 0.25  # the least between one sender's `Activity` messages
+_READ_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,17 @@ class Exiting:
 
 
 @dataclass(frozen=True)
+class Doomed:
+    """A script is ending after an `errors.Fatal`."""
+
+    plan: int
+    rank: int
+    summary: str
+    traceback: str
+    certain: bool  # else it counts only if the exit code is not 0
+
+
+@dataclass(frozen=True)
 class Activity:
     plan: int
     collective: bool  # else it is output
@@ -119,3 +131,12 @@ def connect() -> socket.socket:
     with address() as path, socket.socket(socket.AF_UNIX) as connection:
         connection.connect(path)
         return socket.socket(fileno=connection.detach())
+
+
+def tell(message: object) -> None:
+    """Send one message, and wait until it is read, so that news of an exit cannot overtake it."""
+    with contextlib.suppress(OSError), connect() as agent:
+        agent.settimeout(_READ_SECONDS)
+        agent.sendall(encode(message))
+        agent.shutdown(socket.SHUT_WR)
+        agent.recv(1)

@@ -166,7 +166,9 @@ class Supervisor:
             self._crew.inspect()
 
     def _report(self) -> Report:
-        return dataclasses.replace(self._monitor.amend(self._state()), overlap=self._overlap)
+        report = self._monitor.amend(self._state())
+        failure = self._crew.fatal or report.failure
+        return dataclasses.replace(report, failure=failure, overlap=self._overlap)
 
     def _state(self) -> Report:
         plan = self._newest.number

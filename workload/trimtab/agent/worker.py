@@ -20,7 +20,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from trimtab.agent import messages
+from trimtab.agent import fatal, messages
 from trimtab.protocol import MAX_FAILURE_CHARS, encode
 
 _running = False
@@ -47,20 +47,27 @@ def main(arguments: Sequence[str]) -> NoReturn:
         _run_to_the_end(arguments)
     except SystemExit as ending:
         code = ending.code % 256 if isinstance(ending.code, int) else int(ending.code is not None)
-        if code and os.getpid() == pid:
-            _tell_agent(messages.Exiting(plan, rank, code, _reason(ending)[-MAX_FAILURE_CHARS:]))
+        if code and os.getpid() == pid:  # and not a fork that the script made
+            if fatal.explains(ending):
+                fatal.tell()
+            messages.tell(messages.Exiting(plan, rank, code, _reason(ending)[-MAX_FAILURE_CHARS:]))
         raise
     except Exception as error:
         error.with_traceback(_without_own_frames(error.__traceback__))
-        if os.getpid() == pid:  # and not a fork that the script made
+        doomed = os.getpid() == pid and fatal.explains(error)
+        if os.getpid() == pid and not doomed:
             summary = "".join(traceback.format_exception_only(error))
             text = "".join(traceback.format_exception(error))
             raised = messages.Raised(
                 plan, rank, summary[:MAX_FAILURE_CHARS], text[-MAX_FAILURE_CHARS:]
             )
-            _tell_agent(raised)
+            messages.tell(raised)
         sys.excepthook(type(error), error, error.__traceback__)
+        if doomed:  # only now, since the answer is a SIGKILL
+            fatal.tell()
         sys.exit(1)
+    finally:
+        fatal.forget()
     sys.exit(0)
 
 
@@ -129,11 +136,6 @@ def _reason(ending: SystemExit) -> str:
         return str(ending.code)
     # Hydra and others catch every exception and exit with 1, also for a peer's broken connection.
     return "".join(traceback.format_exception(ending.__context__)) if ending.__context__ else ""
-
-
-def _tell_agent(message: object) -> None:
-    with contextlib.suppress(OSError), messages.connect() as agent:
-        agent.sendall(encode(message))
 
 
 def start_pulse(plan: int) -> None:

@@ -180,6 +180,7 @@ class Failure:
     detail: str = ""  # the traceback, or the end of standard error
     rank: int | None = None
     time: float = 0.0  # Unix time on the pod's clock
+    fatal: bool = False  # no retry can help. Not a Cause, since older operators refuse a new one
 
     @property
     def precedence(self) -> tuple[bool, float]:

@@ -1,0 +1,56 @@
+"""In a script's own process: tell the agent when the script ends because of `errors.Fatal`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+import traceback
+
+from trimtab.agent import messages
+from trimtab.protocol import MAX_FAILURE_CHARS
+
+_CLEAN_UP_SECONDS = 60.0  # a script that runs on for longer has got over the error
+
+_latest: BaseException | None = None
+_raised_at = 0.0
+
+
+def remember(error: BaseException) -> None:
+    global _latest, _raised_at
+    if messages.PLAN_VARIABLE in os.environ:
+        _latest, _raised_at = error, time.monotonic()
+        atexit.unregister(_tell_at_exit)
+        atexit.register(_tell_at_exit)
+
+
+def forget() -> None:
+    """For a caller that has seen how the script ended, and has told the agent."""
+    atexit.unregister(_tell_at_exit)
+
+
+def explains(ending: BaseException | None) -> bool:
+    """Whether the script ends because of one. `ending` is None if it exits in an unknown way."""
+    chain: list[BaseException] = []
+    while ending is not None and ending not in chain:
+        chain.append(ending)
+        ending = ending.__cause__ or ending.__context__
+    if all(isinstance(each, SystemExit) for each in chain):
+        return _latest is not None and time.monotonic() - _raised_at < _CLEAN_UP_SECONDS
+    return _latest in chain
+
+
+def tell(certain: bool = True) -> None:
+    plan, rank = int(os.environ[messages.PLAN_VARIABLE]), int(os.environ.get("RANK", 0))
+    summary, text = str(_latest), "".join(traceback.format_exception(_latest))
+    messages.tell(
+        messages.Doomed(plan, rank, summary[:MAX_FAILURE_CHARS], text[-MAX_FAILURE_CHARS:], certain)
+    )
+
+
+def _tell_at_exit() -> None:
+    """For a script that a wrapper runs by itself. Only the agent will learn its exit code."""
+    uncaught = getattr(sys, "last_value", None)
+    if explains(uncaught):
+        tell(certain=uncaught is not None)
