@@ -88,6 +88,13 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                  startFrom:
+                    description: 'A checkpoint to start from, or a folder whose newest is taken. It may
+                      be another job''s, and may equal path. It is only read, and counts once: after that
+                      the job resumes from its own.'
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
                 required:
                 - path
                 type: object
@@ -3992,6 +3999,12 @@ spec:
                     default: 0
                     description: Private. How many checkpoints were asked for.
                     type: integer
+                  resumes:
+                    description: Private. Tells apart the latest loads of a checkpoint, which have had
+                      their decisions.
+                    items:
+                      type: integer
+                    type: array
                   skippedIn:
                     description: Private. The newest Plan in which a checkpoint was passed over.
                     type: integer
@@ -4052,7 +4065,7 @@ spec:
                     action:
                       description: 'What was done: Start, Finish, Fail, Suspend, Resume, RestartWorkers,
                         ReplacePod, Regroup, Reshard, ReleaseGpu, PrepareMove, MovePod, ReleasePods, Requeue,
-                        Preflight, SkipCheckpoint, UseRdma, Retune or RollBack.'
+                        Preflight, LoadCheckpoint, SkipCheckpoint, UseRdma, Retune or RollBack.'
                       type: string
                     message:
                       description: The evidence.

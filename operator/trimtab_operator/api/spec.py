@@ -31,6 +31,10 @@ class Checkpoint(Model):
     keep: int = Field(default=3, ge=1, le=10_000)
     """How many of their checkpoints Trimtab's loops keep."""
 
+    start_from: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A checkpoint to start from, or a folder whose newest is taken. It may be another job's, and
+    may equal path. It is only read, and counts once: after that the job resumes from its own."""
+
 
 class Remediation(Model):
     """How Trimtab answers faults."""
@@ -164,6 +168,8 @@ class Spec(Model):
         inputs: list[object] = [self.template, self.python, self.warm_restart, path]
         if self.tensor_parallel:
             inputs += [self.tensor_parallel.size, self.tensor_parallel.domain_label]
+        if self.checkpoint and self.checkpoint.start_from:
+            inputs.append({"startFrom": self.checkpoint.start_from})
         if self.amd_overlap:
             inputs.append("amdOverlap")
         if self.gang:

@@ -70,6 +70,7 @@ class Deed(StrEnum):
     RELEASE_PODS = "ReleasePods"
     REQUEUE = "Requeue"
     PREFLIGHT = "Preflight"
+    LOAD_CHECKPOINT = "LoadCheckpoint"
     SKIP_CHECKPOINT = "SkipCheckpoint"
     USE_RDMA = "UseRdma"
     RETUNE = "Retune"
@@ -83,8 +84,8 @@ class Decision(Model):
     """When it was decided."""
     action: str
     """What was done: Start, Finish, Fail, Suspend, Resume, RestartWorkers, ReplacePod, Regroup,
-    Reshard, ReleaseGpu, PrepareMove, MovePod, ReleasePods, Requeue, Preflight, SkipCheckpoint,
-    UseRdma, Retune or RollBack."""
+    Reshard, ReleaseGpu, PrepareMove, MovePod, ReleasePods, Requeue, Preflight, LoadCheckpoint,
+    SkipCheckpoint, UseRdma, Retune or RollBack."""
     reason: str
     """Why, as one word."""
     message: str
@@ -160,6 +161,8 @@ class CheckpointRecord(Model):
     """Private. The last of those requests that a complete checkpoint has answered."""
     skipped_in: int | None = None
     """Private. The newest Plan in which a checkpoint was passed over."""
+    resumes: list[int] = Field(default_factory=list)
+    """Private. Tells apart the latest loads of a checkpoint, which have had their decisions."""
     charged_until: datetime | None = None
     """Private. Limits the rate of changes to this record: each moves it 10 seconds on."""
 

@@ -43,6 +43,7 @@ _DEEDS: dict[str, tuple[str, str]] = {
     ),
     Deed.RELEASE_GPU: ("Took a GPU back into use", "taking a GPU back into use"),
     Deed.PREFLIGHT: ("Measured the pods before training", "measuring the pods"),
+    Deed.LOAD_CHECKPOINT: ("Loaded a checkpoint", "loading a checkpoint"),
     Deed.SKIP_CHECKPOINT: ("Passed over a damaged checkpoint", "passing over a checkpoint"),
     Deed.USE_RDMA: ("Turned to RDMA", "using RDMA"),
     Deed.RETUNE: ("Changed a setting", "changing a setting"),

@@ -47,6 +47,10 @@ def agent_config(
         amd_overlap=spec.amd_overlap,
         # Only a cluster's agents, which come over TLS, can be many.
         measure_seconds=_MEASURE_SECONDS if certificate else 0.0,
+        namespace=job.metadata.namespace,
+        name=job.metadata.name,
+        uid=job.metadata.uid,
+        checkpoint_start_from=spec.checkpoint.start_from if spec.checkpoint else None,
     )
     return protocol.encode(config).decode().strip()
 

@@ -2,7 +2,7 @@
 
 import math
 
-from trimtab.protocol import Level, Saves
+from trimtab.protocol import MAX_RESUMES, Level, Resume, Saves
 from trimtab_operator.api.base import moment
 from trimtab_operator.api.job import CHECKPOINT_ANNOTATION
 from trimtab_operator.api.status import CheckpointRecord, Deed, Phase
@@ -71,8 +71,18 @@ def _note_saves(draft: Draft, record: CheckpointRecord, saves: Saves) -> None:
     if saves.skipped and record.skipped_in != draft.status.plan.number:
         record.skipped_in = draft.status.plan.number
         draft.record(Deed.SKIP_CHECKPOINT, Problem("CheckpointCorrupt", saves.skipped), once=True)
+    for resume in saves.resumes:
+        if resume.id not in record.resumes:
+            record.resumes = [*record.resumes, resume.id][-2 * MAX_RESUMES :]
+            draft.record(Deed.LOAD_CHECKPOINT, _explain(resume))
     if (record, draft.status.condition("Checkpointed")) != before:
         record.charged_until = moment(draft.now + owed + _SAVE_SECONDS)
+
+
+def _explain(resume: Resume) -> Problem:
+    message = f"resumed from step {resume.step}, in {resume.path}"
+    reason = "StartFrom" if resume.asked else "Resumed"
+    return Problem(reason, f"{message}: {resume.note}" if resume.note else message)
 
 
 def figure_seconds(training_jobs: int) -> float:

@@ -48,8 +48,8 @@ def announce_running(draft: Draft, who: str) -> None:
     for decision in reversed(draft.status.decisions):
         if decision.recovery_seconds is not None or decision.action in (Deed.START, Deed.RESUME):
             break
-        harmless = decision.action in (Deed.PREPARE_MOVE, Deed.RETUNE, Deed.ROLL_BACK)
-        if not (decision.recommended or harmless):
+        harmless = Deed.PREPARE_MOVE, Deed.RETUNE, Deed.ROLL_BACK, Deed.LOAD_CHECKPOINT
+        if not (decision.recommended or decision.action in harmless):
             decision.recovery_seconds = round(draft.now - decision.time.timestamp(), 2)
     why = Problem("Training", f"plan {draft.status.plan.number} runs on {who}")
     draft.status.phase = Phase.RUNNING

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trimtab.checkpoint import files
 from trimtab.checkpoint.files import Digest
+from trimtab.errors import Fatal
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -25,6 +26,10 @@ _OWN_FILE = re.compile(
 
 class CheckpointError(RuntimeError):
     """Checkpoints cannot be used as they are."""
+
+
+class Refused(CheckpointError, Fatal):
+    """Another attempt would meet the same, so the job fails at once."""
 
 
 class Damaged(CheckpointError):

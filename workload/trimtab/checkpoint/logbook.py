@@ -5,25 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from trimtab.checkpoint.interval import automatic_interval
-from trimtab.protocol import Knobs, Saves
+from trimtab.protocol import MAX_RESUMES, Knobs, Resume, Saves
 
 log = logging.getLogger(__name__)
 
 _BACKOFF_SECONDS = 2.0, 120.0  # before a request is tried again: at first, and at most
 _MAX_REASON_CHARS = 500
 
+# A run that has no steps left may be over between two reports, so the next one tells of it too.
+_resumes: deque[Resume] = deque(maxlen=MAX_RESUMES)
+
 
 class Logbook:
     """A thread that writes checkpoints may share it with the training one."""
 
     def __init__(self, knobs: Callable[[], Knobs]) -> None:
-        self.saves = Saves()
+        self.saves = Saves(resumes=tuple(_resumes))
         self.cost: float | None = None  # the seconds that the latest save took from training
         self._knobs, self._updating = knobs, threading.Lock()
         self._since = time.monotonic()
@@ -52,6 +57,13 @@ class Logbook:
         """Change fields of `saves`."""
         with self._updating:
             self.saves = dataclasses.replace(self.saves, **changes)
+
+    def note_resume(self, step: int, path: str, *, asked: bool = False, note: str = "") -> None:
+        """For the rank that reports `saves`, once for each load. Status gets a decision."""
+        log.warning("Resuming from step %d, in %s%s", step, path, note and f": {note}")
+        path, note = path[-_MAX_REASON_CHARS:], note[:_MAX_REASON_CHARS]
+        _resumes.append(Resume(secrets.randbits(31), step, path, asked, note))
+        self.note(resumes=tuple(_resumes))
 
     def note_success(self, **changes: Any) -> None:
         self._backoff = self._retry_at = 0.0

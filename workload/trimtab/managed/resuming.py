@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from trimtab.checkpoint.folder import CheckpointError
+from trimtab.checkpoint.folder import CheckpointError, Refused
 from trimtab.checkpoint.markers import Markers
 from trimtab.managed.peers import Peers
 
@@ -28,13 +28,13 @@ def require_shared_storage(peers: Peers, markers: Markers, argument: str) -> Non
 
 def ask_leader(peers: Peers, search: Callable[[], Any]) -> Any:
     """Rank 0 alone searches. All get what it found, through JSON, or else raise its error."""
-    found = problem = None
+    found, problem, fatal = None, None, False
     if peers.rank == 0:
         try:
             found = search()
         except (CheckpointError, OSError) as error:
-            problem = str(error)
-    found, problem = peers.broadcast([found, problem])
+            problem, fatal = str(error), isinstance(error, Refused)
+    found, problem, fatal = peers.broadcast([found, problem, fatal])
     if problem:
-        raise CheckpointError(problem)
+        raise (Refused if fatal else CheckpointError)(problem)
     return found

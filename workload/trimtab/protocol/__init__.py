@@ -30,6 +30,7 @@ MAX_WORKERS = 256  # in a pod
 MAX_TIMINGS = 32  # of a pod's first workers; more would not fit in a report
 TIMED_SPANS = 8
 MAX_FEATURES = 16
+MAX_RESUMES = 4
 MAX_PLAN_BYTES = 4 * 1024 * 1024
 MAX_FAILURE_CHARS = 4000
 HEARTBEAT_SECONDS = 1.0
@@ -68,6 +69,11 @@ class AgentConfig:
     width: int | None = None  # spec.tensorParallel.size
     amd_overlap: bool = False
     measure_seconds: float = 0.0  # the least between heartbeats that have new `MEASUREMENTS`
+    # Who owns checkpoints. A job that is recreated keeps the first two, and gets another uid.
+    namespace: str = ""
+    name: str = ""
+    uid: str = ""
+    checkpoint_start_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -240,6 +246,17 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Resume:
+    """A checkpoint that was loaded."""
+
+    id: int  # random; it tells two loads of one checkpoint apart
+    step: int
+    path: str
+    asked: bool = False  # the spec or the script named it; else it was the job's newest
+    note: str = ""  # whose it was, or what has changed since
+
+
+@dataclass(frozen=True)
 class Saves:
     """What has become of a job's checkpoints, as its leader knows."""
 
@@ -248,6 +265,8 @@ class Saves:
     request: int = 0  # the newest request that it answers
     problem: str = ""  # why the latest save failed
     skipped: str = ""  # why a checkpoint was passed over when loading
+    # This process's latest, of all its script's runs.
+    resumes: tuple[Resume, ...] = dataclasses.field(default=(), metadata={"max": MAX_RESUMES})
 
 
 @dataclass(frozen=True)

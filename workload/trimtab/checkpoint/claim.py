@@ -1,0 +1,113 @@
+"""A live job holds its checkpoint folder, by a lock that ends with its last process.
+
+The lock file names the holder. Its first byte is locked while a process reads or changes that name,
+and its second byte is locked, shared, by each of the holder's processes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import fcntl
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from trimtab.agent import environment
+from trimtab.checkpoint.folder import Refused
+from trimtab.checkpoint.owner import Job
+
+FILE = ".trimtab.lock"
+_NAMING, _HOLDING = 0, 1
+_MARGIN_SECONDS, _POLL_SECONDS = 5.0, 0.2
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP  # on some network file systems
+
+_held: dict[str, BinaryIO] = {}  # a process loses its locks on a file if it closes it anywhere
+
+
+def take(root: Path, job: Job | None) -> None:
+    """Hold a folder until this process ends. Raises `Refused` if it is held or cannot be written.
+
+    In a job every worker may call it, and rank 0 must. Outside one, only rank 0 does. A recreated
+    job waits for its predecessor, whose pods may still be saving as they stop.
+    """
+    if (key := os.path.realpath(root)) in _held:
+        return
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        stream = os.fdopen(os.open(root / FILE, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+        try:
+            _wait_for_turn(stream, root, job)
+        except BaseException:
+            stream.close()
+            raise
+    except OSError as error:
+        raise Refused(
+            f"the checkpoint folder {root} cannot be written ({error}): mount a writable volume "
+            "there, or name another folder"
+        ) from None
+    _held[key] = stream
+
+
+def release(root: Path) -> None:
+    """For a process outside a job, which may live on long after its training, as a notebook's."""
+    if stream := _held.pop(os.path.realpath(root), None):
+        stream.close()
+
+
+def _wait_for_turn(stream: BinaryIO, root: Path, job: Job | None) -> None:
+    began = time.monotonic()
+    while True:
+        _lock(stream, fcntl.LOCK_EX, _NAMING)
+        holder = _read_holder(stream)
+        ours = bool(job and holder and holder == job and holder.uid == job.uid)
+        if taken := ours or _lock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB, _HOLDING):
+            _lock(stream, fcntl.LOCK_SH, _HOLDING)
+        if taken and not ours:  # so a disk that fills later does not fail a job that restarts
+            os.rmdir(tempfile.mkdtemp(prefix=".trimtab-", dir=root))
+            _write_holder(stream, job)
+        _lock(stream, fcntl.LOCK_UN, _NAMING)
+        if taken:
+            return
+        if not job or holder != job or time.monotonic() - began > _patience():
+            who = f"the job {holder}" if holder else "a script outside any job"
+            raise Refused(
+                f"the checkpoint folder {root} is in use by {who}, which is still running: stop "
+                "that one, or name another folder"
+            )
+        time.sleep(_POLL_SECONDS)
+
+
+def _patience() -> float:
+    return environment.read_config().grace_seconds + _MARGIN_SECONDS
+
+
+def _lock(stream: BinaryIO, kind: int, byte: int) -> bool:
+    """False if another process is in the way."""
+    try:
+        fcntl.lockf(stream, kind, 1, byte)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
+
+
+def _read_holder(stream: BinaryIO) -> Job | None:
+    stream.seek(0)
+    try:
+        fields = json.loads(stream.read())
+        return Job(fields["namespace"], fields["name"], fields["uid"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _write_holder(stream: BinaryIO, job: Job | None) -> None:
+    stream.seek(0)
+    stream.write(json.dumps(dataclasses.asdict(job) if job else {}).encode())
+    stream.truncate()
+    os.fsync(stream.fileno())

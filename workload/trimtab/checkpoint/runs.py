@@ -1,0 +1,53 @@
+"""Keep the runs of one script apart. The first saves in the folder itself, the next in `run-2`.
+
+Runs are numbered in the order in which the script begins them, for each folder.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.agent import environment
+from trimtab.checkpoint.owner import Job, current_job
+
+_begun: defaultdict[str, list[object]] = defaultdict(list)  # how each run in a folder started
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path  # as the spec or the script names it; what a job claims
+    number: int = 1
+    job: Job | None = None
+    start_from: str | None = None  # spec.checkpoint.startFrom
+
+    @property
+    def path(self) -> Path:
+        """Where this run saves."""
+        return self.within(self.root)
+
+    def within(self, root: Path) -> Path:
+        """Where a run of this number saves under any root, such as another job's."""
+        return root if self.number == 1 else root / f"run-{self.number}"
+
+
+def begin_run(path: str | os.PathLike[str] | None, start: object = None) -> RunFolder | None:
+    """Every rank calls it, once for each run. None if there is nowhere to save.
+
+    `path` is the script's own folder, over which the spec's wins. `start` is any value that tells
+    how the run starts. Outside a job, a run that starts like an earlier one in the same folder is
+    that run again, as when a notebook's cell is run twice.
+    """
+    job, start_from = current_job(), None
+    if job:
+        config = environment.read_config()
+        path, start_from = config.checkpoint_path or path, config.checkpoint_start_from
+    if not path:
+        return None
+    root, starts = Path(path).absolute(), _begun[os.path.realpath(path)]
+    if not job and start is not None and start in starts:
+        return RunFolder(root, starts.index(start) + 1)
+    starts.append(start)
+    return RunFolder(root, len(starts), job, start_from)
