@@ -3852,8 +3852,10 @@ spec:
                     - message: min must not exceed max
                       rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                   microBatchSize:
-                    description: The most samples in one forward pass. Pin it if the loss is not a mean
-                      over samples, as a contrastive one is not.
+                    description: The most samples in one forward pass. A range of more than one size says
+                      that the loss is a mean over independent samples, and lets Trimtab cut micro-batches
+                      anew. Equal ends take the place of the script's size. Unset, only independent_samples=True
+                      in the script allows that.
                     properties:
                       max:
                         description: The most.
@@ -4317,12 +4319,18 @@ spec:
                   evidence:
                     description: Why the bottleneck is what it is.
                     type: string
+                  microBatches:
+                    description: Private. How many a step has, while they move whole between workers.
+                    type: integer
                   modelFlopsUtilization:
                     description: The model's FLOP/s over the GPUs' dense 16-bit peak, if both are known.
                     type: number
                   noiseScale:
                     description: The gradient noise scale, in samples.
                     type: number
+                  processes:
+                    description: Private. Workers in each pod, by which a restart at another size is priced.
+                    type: integer
                   samplesPerSecond:
                     description: Over all ranks.
                     type: number
@@ -4623,6 +4631,9 @@ spec:
                           type: integer
                       type: object
                     type: array
+                  halved:
+                    description: What the script's own micro-batch size was cut to, for lack of memory.
+                    type: integer
                   kept:
                     description: The values that replace the script's own.
                     properties:
@@ -4647,6 +4658,12 @@ spec:
                     description: How often in a row it has settled with nothing gained. Each doubles its
                       least rest.
                     type: integer
+                  recutting:
+                    description: 'Who allows micro-batches to be cut anew: the Spec, or the Script.'
+                    enum:
+                    - Spec
+                    - Script
+                    type: string
                   rejected:
                     description: Changes that are not tried again under these conditions.
                     items:

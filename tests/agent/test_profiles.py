@@ -51,6 +51,13 @@ def test_it_has_the_highest_costs_the_lowest_limits_and_the_sum_of_the_work():
     )
 
 
+def test_samples_are_independent_only_if_all_workers_say_so():
+    free = Profile(Settings(), spans=1, independent_samples=True)
+    bound = Profile(Settings(), spans=2, micro_batches=8, unweighted=True)
+    assert profiles.merge({0: free, 1: free}) == free
+    assert profiles.merge({0: free, 1: bound}) == dataclasses.replace(bound, spans=1)
+
+
 def test_all_seated_workers_must_have_one_of_this_group_and_one_revision():
     team = team_of(3, Plan(2, ("pod",), group=Group(1, 3, 1, absent=(2,))))
     assert beat(team, 0, Profile(Settings(1))).profile is None

@@ -365,6 +365,9 @@ def test_absurd_profiles_raise_nothing(data):
             too_large=draw(st.none() | COUNTS),
             restarts_to_resize=draw(st.booleans()),
             flops=draw(NUMBERS),
+            independent_samples=draw(st.booleans()),
+            micro_batches=draw(COUNTS),
+            unweighted=draw(st.booleans()),
         )
         for pod in world.members:
             world.report(pod, profile=profile)

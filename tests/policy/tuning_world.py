@@ -28,6 +28,8 @@ class Workload:
     network: float = 0.0
     best_bucket: int = 25
     restarts: bool = False
+    independent: bool = True  # the script says so
+    coupled: bool = False  # the workers have seen otherwise
 
     def room(self, knobs):
         return self.fits * (4 if knobs.activation_checkpointing else 1)
@@ -54,6 +56,7 @@ class Tuned(World):
         self._random, self._drift = random.Random(seed), 0.0
         self.knobs, self.steps, self.writes, self._largest_run = workload.script, 0, 0, 0
         self._spans, self._age, self._lag, self._plan, self._too_large = [], 0, 0, None, None
+        self._allowed = False  # by the spec, as the workers last heard
         self.settle()
 
     @property
@@ -103,7 +106,7 @@ class Tuned(World):
         self._lag = 0 if asked.revision == self.knobs.revision else self._lag + 1
         if not started and self._lag <= _LAG_STEPS:
             return
-        script = self.workload.script
+        script, self._allowed = self.workload.script, self.plan.knobs.independent_samples
         given = {n: v for n, v in vars(asked).items() if None not in (v, getattr(script, n))}
         if self.workload.restarts and not started:
             given["micro_batch_size"] = self.knobs.micro_batch_size
@@ -117,9 +120,15 @@ class Tuned(World):
     def _profile(self):
         work = self.workload
         foreseen = work.room(self.knobs) if work.foresees else 1000
-        self._largest_run = max(self._largest_run, self.knobs.micro_batch_size)
+        self._largest_run = max(self._largest_run, size := self.knobs.micro_batch_size)
+        free = (work.independent or self._allowed) and not work.coupled
+        count = self.job.spec.nodes * math.ceil(SHARE / size)
+        facts = {
+            "independent_samples": free and not work.restarts,
+            "micro_batches": 0 if free else count,
+        }
         return Profile(
-            self.knobs,
+            replace(self.knobs, micro_batch_size=None) if work.coupled else self.knobs,
             len(self._spans),
             tuple(self._spans[-MAX_SPANS:]),
             (work.split(self.knobs),),
@@ -135,7 +144,7 @@ class Tuned(World):
             largest_micro_batch=min(foreseen, 16 * self._largest_run),
             too_large=self._too_large,
             restarts_to_resize=work.restarts,
-            **self.extras,
+            **facts | self.extras,
         )
 
 

@@ -41,14 +41,20 @@ class Tuning(Model):
     """How many micro-batches each loader process reads ahead."""
 
     micro_batch_size: Bounds | None = None
-    """The most samples in one forward pass. Pin it if the loss is not a mean over samples, as a
-    contrastive one is not."""
+    """The most samples in one forward pass. A range of more than one size says that the loss is a
+    mean over independent samples, and lets Trimtab cut micro-batches anew. Equal ends take the
+    place of the script's size. Unset, only independent_samples=True in the script allows that."""
 
     activation_checkpointing: bool | None = None
     """Pins activation checkpointing on or off, in the Elastic loop."""
 
     bucket_mib: Bounds | None = None
     """The size of a bucket of gradients, in the Elastic loop."""
+
+    @property
+    def allows_recutting(self) -> bool:
+        sizes = self.micro_batch_size
+        return self.mode is Mode.AUTO and sizes is not None and sizes.max != (sizes.min or 1)
 
 
 class Knobs(Model):
@@ -125,6 +131,11 @@ class Rest(Model):
     """The spec's generation."""
 
 
+class Permission(StrEnum):
+    SPEC = "Spec"
+    SCRIPT = "Script"
+
+
 class TuningRecord(Model):
     """What the tuner has learnt. It outlives restarts of the job and of the operator."""
 
@@ -150,6 +161,10 @@ class TuningRecord(Model):
     """The least micro-batch that ran out of memory."""
     too_large_checkpointed: int | None = None
     """The same, with activation checkpointing."""
+    halved: int | None = None
+    """What the script's own micro-batch size was cut to, for lack of memory."""
+    recutting: Permission | None = None
+    """Who allows micro-batches to be cut anew: the Spec, or the Script."""
     restarted_for: int | None = None
     """The newest revision for which the workers were restarted."""
 
@@ -210,5 +225,9 @@ class Performance(Model):
     """The share of a step that ranks do not spend waiting for each other."""
     noise_scale: float | None = None
     """The gradient noise scale, in samples."""
+    micro_batches: int | None = None
+    """Private. How many a step has, while they move whole between workers."""
+    processes: int | None = None
+    """Private. Workers in each pod, by which a restart at another size is priced."""
     advice: list[Advice] = Field(default_factory=list)
     """What would help, where no knob does."""

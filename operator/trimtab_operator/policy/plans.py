@@ -54,6 +54,7 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         balance=auto,
         settings=settings,
         reached=status.plan.reached,
+        independent_samples=spec.tuning.allows_recutting,
     )
 
 

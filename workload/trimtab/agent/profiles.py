@@ -36,6 +36,9 @@ def merge(profiles: Mapping[int, Profile | None]) -> Profile | None:
         flops=_total(each.flops for each in every),
         full_precision=any(each.full_precision for each in every),
         noise_scale=statistics.median(noise) if noise else None,
+        independent_samples=all(each.independent_samples for each in every),
+        micro_batches=max(each.micro_batches for each in every),
+        unweighted=any(each.unweighted for each in every),
     )
 
 

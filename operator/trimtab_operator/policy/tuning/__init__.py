@@ -2,5 +2,6 @@
 
 `measured` is what the pods report. From it `diagnosis` names the bottleneck and gives `advice`. The
 `tuner` picks one of the `proposals`, runs it by `trials`, and keeps it or not by `verdicts`.
-`mishaps` undoes a setting that broke a worker.
+`mishaps` undoes a setting that broke a worker, and `recutting` a micro-batch size that nobody
+allows.
 """

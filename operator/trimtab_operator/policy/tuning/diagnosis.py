@@ -49,6 +49,8 @@ def describe(draft: Draft) -> None:
         ),
         scaling_efficiency=brief(efficiency),
         noise_scale=brief(noise) if (noise := job.first.noise_scale) else None,
+        micro_batches=job.micro_batches or None,
+        processes=draft.spec.processes_per_node or len(job.first.splits),
         advice=list(advice.give(job, status.bottleneck if stuck else None)),
     )
 

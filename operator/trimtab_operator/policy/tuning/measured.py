@@ -81,6 +81,16 @@ class Measured:
         return max(profile.share for profile in self.profiles)
 
     @property
+    def may_recut(self) -> bool:
+        """Whether every pod has the user's word, or like the Trainer a test of its own."""
+        return all(each.independent_samples or each.restarts_to_resize for each in self.profiles)
+
+    @property
+    def micro_batches(self) -> int:
+        """In a step, while they move whole; else 0."""
+        return max(profile.micro_batches for profile in self.profiles)
+
+    @property
     def largest_micro_batch(self) -> int:
         return min(profile.largest_micro_batch for profile in self.profiles)
 
@@ -136,6 +146,7 @@ def _is_sane(profile: Profile) -> bool:
     positive = [profile.share, profile.global_batch_size, profile.too_large, *profile.step_seconds]
     positive += settings.prefetch, settings.micro_batch_size, settings.bucket_mib
     others = [settings.loader_workers, profile.noise_scale, *vars(profile.loading).values()]
+    others.append(profile.micro_batches)
     others += (min(vars(split).values()) for split in profile.splits)
     return all(each is None or _SHORTEST_STEP <= each < _LARGEST for each in positive) and all(
         each is None or each >= 0 for each in (*others, profile.tokens, profile.flops)

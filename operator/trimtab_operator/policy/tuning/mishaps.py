@@ -30,8 +30,13 @@ def explain_failure(draft: Draft, problem: Problem, by_error: bool) -> bool:
     return by_error
 
 
-def note_too_large(draft: Draft, record: TuningRecord, knobs: Knobs, size: int) -> None:
-    """A micro-batch of this size ran out of memory, under these values."""
+def note_too_large(
+    draft: Draft, record: TuningRecord, knobs: Knobs, size: int, redone: bool = False
+) -> None:
+    """A micro-batch of this size ran out of memory, under these values.
+
+    With `redone`, the workers have halved it themselves, and never go back under those values.
+    """
     least = min(size, proposals.too_large(record, knobs) or size)
     if knobs.activation_checkpointing:
         record.too_large_checkpointed = least
@@ -41,12 +46,25 @@ def note_too_large(draft: Draft, record: TuningRecord, knobs: Knobs, size: int) 
     if (trial := record.trial) and _may_take_memory(trial.change):
         record.rejected.append(trial.change)
         trials.roll_back(draft, record, why)
-    elif (record.kept.micro_batch_size or least) >= least > 1:
-        trials.roll_back(draft, record, why)
-        smaller = Knobs(micro_batch_size=(least + 1) // 2)
-        record.kept |= smaller
-        changed = trials.describe(Knobs(micro_batch_size=size), smaller)
-        draft.record(Deed.RETUNE, Problem(why.reason, f"changed {changed}, since {why.message}"))
+        if not (redone and trial.change.bucket_mib):
+            return
+    if (record.kept.micro_batch_size or least) < least or least == 1:
+        return
+    trials.roll_back(draft, record, why)
+    old, new = Knobs(micro_batch_size=size), Knobs(micro_batch_size=(least + 1) // 2)
+    if _stopped_recomputing(draft, record) and not record.recutting:
+        old, new = Knobs(activation_checkpointing=False), Knobs(activation_checkpointing=True)
+    elif record.kept.micro_batch_size in (None, record.halved):
+        record.halved = new.micro_batch_size
+    record.kept |= new
+    message = f"changed {trials.describe(old, new)}, since {why.message}"
+    draft.record(Deed.RETUNE, Problem(why.reason, message))
+
+
+def _stopped_recomputing(draft: Draft, record: TuningRecord) -> bool:
+    """Whether the tuner has turned the script's checkpointing off, with which its size did fit."""
+    pinned = draft.spec.tuning.activation_checkpointing is not None
+    return record.kept.activation_checkpointing is False and not pinned
 
 
 def _may_take_memory(change: Knobs) -> bool:

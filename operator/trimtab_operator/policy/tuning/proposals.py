@@ -45,7 +45,7 @@ def bounded(name: str, value: int, spec: Tuning) -> int:
     return max(min(value, value if limit.max is None else limit.max), limit.min or 0)
 
 
-def _memory_ceiling(job: Measured, record: TuningRecord) -> int:
+def memory_ceiling(job: Measured, record: TuningRecord) -> int:
     """The largest micro-batch that is worth a try."""
     failed = too_large(record, job.knobs)
     return min(job.largest_micro_batch, failed - 1 if failed else job.share)
@@ -54,7 +54,7 @@ def _memory_ceiling(job: Measured, record: TuningRecord) -> int:
 def is_cramped(job: Measured, record: TuningRecord) -> bool:
     """Whether a step takes several passes, and memory allows none twice as large."""
     size = job.knobs.micro_batch_size or job.share
-    return size < job.share and _memory_ceiling(job, record) < min(2 * size, job.share)
+    return size < job.share and memory_ceiling(job, record) < min(2 * size, job.share)
 
 
 def too_large(record: TuningRecord, knobs: Knobs) -> int | None:
@@ -116,9 +116,9 @@ def _workers_needed(job: Measured) -> int:
 
 
 def _resize(job: Measured, record: TuningRecord) -> Iterator[Proposal]:
-    if not (size := job.knobs.micro_batch_size):
+    if not (size := job.knobs.micro_batch_size) or not job.may_recut:
         return
-    ceiling, passes = _memory_ceiling(job, record), math.ceil(job.share / size)
+    ceiling, passes = memory_ceiling(job, record), math.ceil(job.share / size)
     message = f"a step takes {passes} passes, and memory has room for larger ones"
     # The largest first: it is most often the best, and a last small gain on the way would be lost
     # in the noise. Where a wrong guess costs a restart, the strides are shorter.
@@ -139,10 +139,12 @@ def _recompute(job: Measured, record: TuningRecord) -> Iterator[Proposal]:
         return
     if checkpointing:
         room = min(job.largest_micro_batch // _ROOM_FOR_ACTIVATIONS, size)
-        if fitting := min(room, (record.too_large or 2 * size) // 2):
-            change = Knobs(activation_checkpointing=False, micro_batch_size=_even(job, fitting))
+        fitting = min(room, (record.too_large or 2 * size) // 2)
+        if fitting >= (1 if job.may_recut else size):
+            smaller = _even(job, fitting) if job.may_recut else None
+            change = Knobs(activation_checkpointing=False, micro_batch_size=smaller)
             yield Proposal(change, "Recomputation", "activations are computed twice")
-    elif is_cramped(job, record):
+    elif job.may_recut and is_cramped(job, record):
         change = Knobs(activation_checkpointing=True, micro_batch_size=_even(job, 2 * size))
         yield Proposal(change, "MemoryBound", f"memory holds a pass of only {size} samples")
 

@@ -2,10 +2,10 @@
 
 from trimtab_operator.api.base import Mode, moment
 from trimtab_operator.api.status import Deed
-from trimtab_operator.api.tuning import Bounds, Knobs, Rest, TuningRecord
+from trimtab_operator.api.tuning import Bounds, Knobs, Permission, Rest, TuningRecord
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import Problem
-from trimtab_operator.policy.tuning import mishaps, proposals, trials, verdicts
+from trimtab_operator.policy.tuning import mishaps, proposals, recutting, trials, verdicts
 from trimtab_operator.policy.tuning.measured import Measured, measure
 from trimtab_operator.policy.tuning.proposals import Proposal
 
@@ -14,6 +14,7 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 10.0, 3600.0
 _WAKE_SPANS = 16
 _WAKE_SPEED, _WAKE_DATA_SHARE, _WAKE_FETCH = 1.25, 0.05, 3.0  # changes that are more than noise
 _RESTART_SECONDS, _RESTART_SHARE = 30.0, 0.1  # the least that one costs; of the time trained
+_NOT_FROM_TRIALS = "revision", "template", "halved", "too_large", "too_large_checkpointed"
 
 
 def review(draft: Draft) -> None:
@@ -23,20 +24,26 @@ def review(draft: Draft) -> None:
         return
     job = measure(draft)
     record = status.tuning or TuningRecord(template=spec.revision)
-    if record.template != spec.revision or spec.tuning.mode is Mode.DISABLED:
-        record = TuningRecord(revision=record.revision, template=spec.revision)
-    elif spec.tuning.mode is Mode.RECOMMEND:
-        record.kept, record.trial = Knobs(), None
-    else:
+    # Profiles from before the spec gave or withdrew its word must not count for after.
+    reworded = (record.recutting is Permission.SPEC) != spec.tuning.allows_recutting
+    if record.template != spec.revision:
+        record, job = TuningRecord(revision=record.revision, template=spec.revision), None
+    elif spec.tuning.mode is Mode.DISABLED:
+        record = TuningRecord(**{name: getattr(record, name) for name in _NOT_FROM_TRIALS})
+    recutting.review(draft, record, job)
+    if spec.tuning.mode is Mode.AUTO:
         _obey_bounds(draft, record, job)
+    else:
+        record.kept, record.trial = Knobs(micro_batch_size=record.halved), None
     trial = record.trial
     if trial and (trial.plan not in (None, status.plan.number) or not status.start_time):
         trials.roll_back(draft, record, Problem("Interrupted", "the job changed meanwhile"))
     before = trials.wanted(stored) if stored else Knobs()
-    if job and trials.wanted(record) == before and spec.tuning.mode is not Mode.DISABLED:
+    if job and trials.wanted(record) == before and not reworded:
         _tune(draft, record, job)
-    record.revision += trials.wanted(record) != before
-    if status.tuning or record.revision or (job and spec.tuning.mode is not Mode.DISABLED):
+    record.revision += reworded or trials.wanted(record) != before
+    tunes = job and (job.too_large or spec.tuning.mode is not Mode.DISABLED)
+    if status.tuning or record.revision or tunes:
         status.tuning = record
 
 
@@ -63,8 +70,7 @@ def _obey_bounds(draft: Draft, record: TuningRecord, job: Measured | None) -> No
 
 
 def _tune(draft: Draft, record: TuningRecord, job: Measured) -> None:
-    auto = draft.spec.tuning.mode is Mode.AUTO
-    if auto and _heed_memory(draft, record, job):
+    if _heed_memory(draft, record, job) or draft.spec.tuning.mode is Mode.DISABLED:
         return
     if trials.needs_restart(job, trials.wanted(record)) and record.restarted_for != record.revision:
         _restart(draft, record)
@@ -79,7 +85,7 @@ def _heed_memory(draft: Draft, record: TuningRecord, job: Measured) -> bool:
     size, known = job.too_large, proposals.too_large(record, job.knobs)
     if not size or job.first.restarts_to_resize or (known and size >= known):
         return False
-    mishaps.note_too_large(draft, record, job.knobs, size)
+    mishaps.note_too_large(draft, record, job.knobs, size, redone=True)
     return True
 
 

@@ -1,0 +1,57 @@
+"""Who allows micro-batches to be cut anew, and what becomes of a size when nobody does.
+
+A loss may couple the samples of a micro-batch, and another size then trains another model. So
+without the user's word, a Plan has a size only for a pin, or after a lack of memory.
+"""
+
+from trimtab_operator.api.base import Mode
+from trimtab_operator.api.status import Deed
+from trimtab_operator.api.tuning import Permission, TuningRecord
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.snapshot import Problem
+from trimtab_operator.policy.tuning import proposals, trials
+from trimtab_operator.policy.tuning.measured import Measured
+
+_REASON = "SamplesMayBeCoupled"
+
+
+def review(draft: Draft, record: TuningRecord, job: Measured | None) -> None:
+    spec = draft.spec.tuning
+    if spec.allows_recutting:
+        record.recutting = Permission.SPEC
+    elif record.recutting is Permission.SPEC:  # the workers' word may only have been the spec's
+        record.recutting = None
+    elif job:
+        record.recutting = Permission.SCRIPT if job.may_recut else None
+    bounded = spec.mode is Mode.AUTO and spec.micro_batch_size is not None
+    pinned = bounded and not spec.allows_recutting
+    vetoed = job is not None and job.knobs.micro_batch_size is None
+    if pinned or (record.recutting and not vetoed):
+        return
+    cause = "nothing says that samples are independent"
+    if vetoed:
+        cause = "the workers cannot cut micro-batches anew; see their log"
+    if record.trial and record.trial.change.micro_batch_size:
+        trials.roll_back(draft, record, Problem(_REASON, cause))
+    if (kept := record.kept.micro_batch_size) is None:
+        return
+    if record.halved is None and _only_memory_changed_the_size(draft, record):
+        record.halved = kept
+    size = record.halved
+    if size and bounded:
+        size = proposals.bounded("micro_batch_size", size, spec)
+    if size != kept:
+        record.kept = record.kept.model_copy(update={"micro_batch_size": size})
+        own = size or "the script's own"
+        message = f"changed microBatchSize from {kept} to {own}, since {cause}"
+        draft.record(Deed.RETUNE, Problem(_REASON, message))
+
+
+def _only_memory_changed_the_size(draft: Draft, record: TuningRecord) -> bool:
+    """For records from before `halved`. Without evidence the size goes: that costs only a retry."""
+    reasons = {
+        each.reason
+        for each in draft.status.decisions
+        if each.action == Deed.RETUNE and not each.recommended and "microBatchSize" in each.message
+    }
+    return reasons == {"OutOfMemory"} and bool(record.too_large or record.too_large_checkpointed)
