@@ -69,6 +69,10 @@ class AgentConfig:
     width: int | None = None  # spec.tensorParallel.size
     amd_overlap: bool = False
     measure_seconds: float = 0.0  # the least between heartbeats that have new `MEASUREMENTS`
+    secret_variables: tuple[str, ...] = ()  # by name; the agent masks their values
+    # With envFrom, all are secret but these and the standard ones. None without it.
+    public_variables: tuple[str, ...] | None = None
+    termination_log: str | None = None  # the file that the kubelet copies to the pod's status
     # Who owns checkpoints. A job that is recreated keeps the first two, and gets another uid.
     namespace: str = ""
     name: str = ""
@@ -299,6 +303,8 @@ class Report:
     profile_mark: int = 0
     probed: Probed | None = None  # until the workers start
     overlap: Overlap | None = None
+    # The script's own call of torch.distributed that keeps a new worker from reaching `join`.
+    kept_out_by: str = ""
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = dataclasses.field(default=None, compare=False)  # steps committed
     quiet_seconds: float = dataclasses.field(default=0.0, compare=False)  # no output, no collective
