@@ -5,6 +5,8 @@ import random
 import numpy
 import torch
 
+from trimtab.data import order
+
 
 class Calls:
     """A dataset whose sample is `function(index)`."""
@@ -27,11 +29,17 @@ def augmented(length):
     return Calls(lambda index: torch.tensor([index, *draw()], dtype=torch.float64), length)
 
 
+def micro_batches(loader, step, rank, world, micro_batch_size):
+    """Those of one rank's even share of a step."""
+    share = order.spans(0, order.shares(loader.global_batch_size, world))[rank]
+    return loader.read(step * loader.global_batch_size, order.cut(share, micro_batch_size))
+
+
 def whole_step(loader, step, world=1, micro_batch_size=1000):
     """The samples of all ranks, in order."""
     return [
         sample
         for rank in range(world)
-        for batch in loader.micro_batches(step, rank, world, micro_batch_size)
+        for batch in micro_batches(loader, step, rank, world, micro_batch_size)
         for sample in batch.data.tolist()
     ]

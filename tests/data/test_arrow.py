@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from tests.data.datasets import micro_batches
 from trimtab.data.loader import Loader
 
 datasets = pytest.importorskip("datasets")
@@ -27,7 +28,7 @@ def test_an_arrow_dataset_works_with_any_workers(make_loader, tmp_path, form, ow
     reference = Loader(dataset, 4)
     for step, workers in enumerate([own, 3, 3, 3, 3, 0, 1]):
         loader.retune(workers, 2)
-        [ours], [expected] = (each.micro_batches(step, 0, 1, 4) for each in (loader, reference))
+        [ours], [expected] = (micro_batches(each, step, 0, 1, 4) for each in (loader, reference))
         assert torch.equal(ours.data["input_ids"], expected.data["input_ids"])
         assert loader.workers == workers
     assert loader.meter.tokens == 7 * 4 * 3

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
+from tests.data.datasets import micro_batches
 from tests.local.runs import until
 from trimtab.data.loader import Loader
 
@@ -14,7 +15,7 @@ Pair = namedtuple("Pair", "tensor label")
 
 def moved(batch, device="meta"):
     loader = Loader([0], 1, collate_fn=lambda _: batch, device=torch.device(device))
-    return next(loader.micro_batches(0, 0, 1, 1)).data
+    return next(micro_batches(loader, 0, 0, 1, 1)).data
 
 
 def test_containers_keep_their_types():
@@ -84,7 +85,7 @@ def await_sample(loader, position):
 def train(gpu, loader, step):
     """One step of two micro-batches. Workers have the next step's ready before it ends."""
     gpu.calls.clear()
-    for batch in loader.micro_batches(step, 0, 1, 1):
+    for batch in micro_batches(loader, step, 0, 1, 1):
         gpu.note("use", batch.data["x"].item())
         if batch.data["x"] % 2:
             await_sample(loader, 2 * step + 2)
@@ -104,7 +105,7 @@ def test_copies_run_on_a_side_stream_and_the_next_steps_begins_early(make_loader
     assert train(gpu, loader, 1) == [*arrival(2), copy[3], *arrival(3), copy[4]]
     assert train(gpu, loader, 1)[:4] == [copy[2], *arrival(2)]  # A step that is done again.
 
-    for _ in loader.micro_batches(2, 0, 2, 1):
+    for _ in micro_batches(loader, 2, 0, 2, 1):
         await_sample(loader, 6)
         gpu.full = True  # No room to look ahead is no error.
     gpu.full = False

@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 
-from tests.data.datasets import Calls, augmented, draw, whole_step
+from tests.data.datasets import Calls, augmented, draw, micro_batches, whole_step
 from trimtab.data.loader import Loader
 
 
@@ -32,7 +32,7 @@ def test_augmentation_survives_jumps_repeats_and_dropped_iterators(make_loader, 
     loader = make_loader(augmented(17), 7, num_workers=num_workers)
     pick = random.Random(0).randint
     for step in [0, 1, 1, 2, 900, 901, 3, 2, 2, 10**9]:
-        next(loader.micro_batches(step, 0, pick(1, 3), pick(1, 2)))
+        next(micro_batches(loader, step, 0, pick(1, 3), pick(1, 2)))
         assert whole_step(loader, step, pick(1, 9), pick(1, 4)) == whole_step(reference, step)
 
 
@@ -44,7 +44,7 @@ def test_draws_differ_between_samples_epochs_seeds_and_generators():
 def test_a_random_collate_is_reproducible(make_loader):
     def collated(step, num_workers):
         loader = make_loader(range(9), 4, collate_fn=lambda _: draw(), num_workers=num_workers)
-        return [batch.data for batch in loader.micro_batches(step, 0, 1, 2)]
+        return [batch.data for batch in micro_batches(loader, step, 0, 1, 2)]
 
     assert collated(0, num_workers=0) == collated(0, num_workers=1)
     assert len({*collated(0, num_workers=0), *collated(1, num_workers=0)}) == 4
@@ -68,12 +68,12 @@ def test_the_trainers_generators_are_left_alone(monkeypatch):
     assert draws_after(load) == draws_after(lambda: None)
 
 
-def test_sizes_counts_and_empty_shares():
+def test_sizes_and_empty_shares():
     def sizes(*layout):
-        return [batch.size for batch in Loader(range(9), 7).micro_batches(0, *layout)]
+        return [batch.size for batch in micro_batches(Loader(range(9), 7), 0, *layout)]
 
     assert sizes(0, 1, 3) == [3, 2, 2]
-    assert sizes(1, 2, 3, 2) == [2, 1]
+    assert sizes(1, 2, 2) == [2, 1]
     assert sizes(7, 8, 3) == []
 
 
@@ -94,10 +94,6 @@ class Stream(torch.utils.data.IterableDataset):
         (lambda: Loader([1], 0), ValueError, "global_batch_size"),
         (lambda: Loader([1], 2.0), ValueError, "global_batch_size must be an integer"),
         (lambda: Loader([1], 2, num_workers=-1), ValueError, "num_workers"),
-        (lambda: Loader([1], 2).micro_batches(-1, 0, 1, 1), ValueError, "step"),
-        (lambda: Loader([1], 2).micro_batches(0, 2, 2, 1), ValueError, "rank 2 is outside"),
-        (lambda: Loader([1], 2).micro_batches(0, 0, 1, 0), ValueError, "micro_batch_size"),
-        (lambda: Loader([1], 2).micro_batches(0, 0, 1, 1, 0), ValueError, "count"),
     ],
 )
 def test_bad_input_is_refused_at_once(call, error, message):

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from tests.data.datasets import Calls, whole_step
+from tests.data.datasets import Calls, micro_batches, whole_step
 from trimtab.data.loader import Loader
 from trimtab.data.meter import Cost, Costs
 from trimtab.data.room import Room
@@ -85,7 +85,7 @@ def test_limits_follow_what_workers_and_batches_take(make_loader, monkeypatch):
     monkeypatch.setattr(Room, "measure", lambda: measured.append(room) or room)
     monkeypatch.setattr("trimtab.data.limits._MEASURE_EVERY_SECONDS", 1000.0)
     loader = make_loader(Calls(fetch), 1, num_workers=1, tunable=True)
-    next(loader.micro_batches(0, 0, 1, 1))
+    next(micro_batches(loader, 0, 0, 1, 1))
     loading = loader.loading(1)
     assert loading.cpus == 1.5
     assert 6 <= loading.most_workers <= 10  # in half of the memory
@@ -111,5 +111,5 @@ IDS = torch.ones(2, 5, dtype=torch.long)
 def test_tokens_are_counted(batch, tokens):
     loader = Loader([0], 1, collate_fn=lambda _: batch, device="meta")
     for step in range(3):
-        next(loader.micro_batches(step, 0, 1, 1))
+        next(micro_batches(loader, step, 0, 1, 1))
     assert loader.meter.tokens == 3 * tokens

@@ -54,11 +54,3 @@ def test_a_split_is_the_fewest_balanced_micro_batches():
             sizes = split(share, limit)
             assert sum(sizes) == share > (len(sizes) - 1) * limit
             assert max(sizes) <= min(limit, min(sizes) + 1)
-
-
-def test_a_count_is_exact():
-    assert split(7, 8, count=3) == [3, 2, 2]
-    assert split(7, 2, count=2) == [4, 3]
-    assert split(0, 2, count=2) == []
-    with pytest.raises(ValueError, match="3 micro-batches from a share of 2"):
-        split(2, 8, count=3)

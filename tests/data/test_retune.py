@@ -14,7 +14,7 @@ import numpy
 import pytest
 import torch
 
-from tests.data.datasets import Calls, augmented, whole_step
+from tests.data.datasets import Calls, augmented, micro_batches, whole_step
 from tests.data.test_workers import children
 from tests.local.runs import until
 from trimtab.data import pool, supply
@@ -336,7 +336,7 @@ def test_batches_that_cannot_be_sent_are_read_in_process(make_loader, caplog):
         range(9), 2, collate_fn=lambda b: (x for x in b), shuffle=False, tunable=True
     )
     loader.retune(1, 2)
-    assert list(next(loader.micro_batches(0, 0, 1, 2)).data) == [0, 1]
+    assert list(next(micro_batches(loader, 0, 0, 1, 2)).data) == [0, 1]
     assert gave_up(loader, caplog, "pickle")
 
 
@@ -360,8 +360,8 @@ def varied(batch):
 def test_batches_of_many_kinds_arrive_whole_and_are_found_equal(make_loader, caplog):
     loader = make_loader(range(9), 2, collate_fn=varied, tunable=True)
     loader.retune(1, 2)
-    *_, ours = [next(loader.micro_batches(step, 0, 1, 2)).data for step in range(4)]
-    expected = next(Loader(range(9), 2, collate_fn=varied).micro_batches(3, 0, 1, 2)).data
+    *_, ours = [next(micro_batches(loader, step, 0, 1, 2)).data for step in range(4)]
+    expected = next(micro_batches(Loader(range(9), 2, collate_fn=varied), 3, 0, 1, 2)).data
     assert (loader.workers, caplog.messages) == (1, [])
     for name in ("nan", "image"):
         torch.testing.assert_close(ours[name], expected[name], equal_nan=True, check_stride=True)
@@ -375,7 +375,7 @@ def test_batches_of_many_kinds_arrive_whole_and_are_found_equal(make_loader, cap
 def test_a_difference_is_found_in_any_kind_of_batch(make_loader, caplog, wrap):
     loader = make_loader(range(9), 2, collate_fn=lambda _: {"x": [wrap(os.getpid())]}, tunable=True)
     loader.retune(1, 2)
-    next(loader.micro_batches(0, 0, 1, 2))
+    next(micro_batches(loader, 0, 0, 1, 2))
     assert gave_up(loader, caplog, "different")
 
 

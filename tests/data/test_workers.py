@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from tests.data.datasets import Calls, whole_step
+from tests.data.datasets import Calls, micro_batches, whole_step
 from tests.local.runs import until
 from trimtab.data.loader import Loader
 
@@ -74,10 +74,10 @@ def test_the_last_layout_is_prefetched_and_nothing_is_fetched_twice(make_loader)
         return index
 
     loader = make_loader(Calls(fetch), 4, shuffle=False, num_workers=1)
-    list(loader.micro_batches(0, 0, 1, 4))
-    list(loader.micro_batches(100, 1, 2, 4))
+    list(micro_batches(loader, 0, 0, 1, 4))
+    list(micro_batches(loader, 100, 1, 2, 4))
     until(lambda: fetches[407] == 1, "the fetch ahead")
-    assert next(loader.micro_batches(101, 1, 2, 4)).data.tolist() == [406, 407]
+    assert next(micro_batches(loader, 101, 1, 2, 4)).data.tolist() == [406, 407]
     assert fetches[400:408].tolist() == [0, 0, 1, 1, 0, 0, 1, 1]
 
 
@@ -115,7 +115,7 @@ def test_batches_larger_than_a_pipe_do_not_deadlock(make_loader):
     dataset = Calls(lambda index: bytes([index]) * 2**21, 200)
     loader = make_loader(dataset, 1, collate_fn=b"".join, shuffle=False, num_workers=2)
     for step in (0, 1, 90, 5):
-        assert next(loader.micro_batches(step, 0, 1, 1)).data == dataset[step]
+        assert next(micro_batches(loader, step, 0, 1, 1)).data == dataset[step]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ class StuckAfterTen:
 loader = Loader(StuckAfterTen(), 1, shuffle=False, num_workers=2)
 signal.signal(signal.SIGTERM, lambda *_: None)
 os.killpg(os.getpid(), signal.SIGTERM)
-assert [next(loader.micro_batches(n, 0, 1, 1)).data.item() for n in range(11)] == [*range(11)]
+assert [next(loader.read(n, [range(1)])).data.item() for n in range(11)] == [*range(11)]
 print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
 sys.stdin.read()
 """

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from tests.data.datasets import Calls
+from tests.data.datasets import Calls, micro_batches
 from tests.data.test_device import moved
 from trimtab.data.loader import Loader
 
@@ -20,7 +20,7 @@ def test_batches_are_whole_and_nothing_synchronises(gpu, num_workers, delay_cycl
         torch.cuda.set_sync_debug_mode("error")
         try:
             for step in range(STEPS):
-                for batch in loader.micro_batches(step, 0, 1, 1):
+                for batch in micro_batches(loader, step, 0, 1, 1):
                     torch.cuda._sleep(delay_cycles)
                     sums.append(batch.data.sum())
         finally:

@@ -21,7 +21,7 @@ def test_a_random_collator_is_noticed(draw, workers):
         return default_collate(samples) + (draw() if draw else 0)
 
     loader = Loader(torch.arange(8.0), 4, collate_fn=collate, num_workers=workers)
-    list(loader.read(0, 0, [4]))
+    list(loader.read(0, [range(4)]))
     loader.close()
     assert loader.collates_randomly is bool(draw)
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from trimtab.data.device import Mover
 from trimtab.data.fetch import Fetcher
 from trimtab.data.limits import Limits
 from trimtab.data.meter import Meter, count_targets, count_tokens
-from trimtab.data.order import Order, require_at_least, shares, spans, split
+from trimtab.data.order import Order, require_at_least
 from trimtab.data.pool import PREFETCH
 from trimtab.data.supply import Supply
 from trimtab.protocol.tuning import Loading
@@ -92,39 +92,32 @@ class Loader:
         """What this rank's share of a step costs, and how far the loader may grow."""
         return self._limits.loading(samples_per_step)
 
-    def micro_batches(
-        self, step: int, rank: int, world: int, micro_batch_size: int, count: int | None = None
-    ) -> Iterator[MicroBatch]:
-        """This rank's share of a step (from 0), cut as `order.split` says. May be left halfway."""
-        require_at_least(0, step=step, rank=rank)
-        require_at_least(1, world=world)
-        if rank >= world:
-            raise ValueError(f"rank {rank} is outside a world of {world}")
-        share = spans(0, shares(self.global_batch_size, world))[rank]
-        return self.read(step, share.start, split(len(share), micro_batch_size, count))
+    def read(self, position: int, spans: Sequence[range]) -> Iterator[MicroBatch]:
+        """One micro-batch for each span of the step that begins at `position`. May be left halfway.
 
-    def read(self, step: int, offset: int, sizes: list[int]) -> Iterator[MicroBatch]:
-        """Micro-batches of these sizes, beginning so many samples into a step's batch."""
-        return self._load(step * self.global_batch_size + offset, sizes)
+        Workers read ahead into the next steps, as if those had the same spans.
+        """
+        for number, span in enumerate(spans):
+            if self._closed:
+                raise RuntimeError("the loader is closed")
+            upcoming = itertools.islice(self._onwards(position, spans), number + 1, None)
+            yield MicroBatch(self._deliver(_shifted(span, position), upcoming), len(span))
+        if self._mover.overlaps and spans:
+            # The step's last pass is queued on the GPU: the next step's first batch can travel now.
+            began = time.perf_counter()
+            data = self._supply.peek(_shifted(spans[0], position + self.global_batch_size))
+            if data is not None:
+                self._mover.start(data)
+            self.meter.copy_seconds += time.perf_counter() - began
+
+    def is_masked(self, position: int, span: range) -> bool:
+        """Whether that micro-batch has labels, and every one of them is masked."""
+        return count_targets(self._supply.get(_shifted(span, position), ())) == {0}
 
     def close(self) -> None:
         """Stop the workers. Dropping the loader, or exiting, does too."""
         self._closed = True
         self._supply.close()
-
-    def _load(self, start: int, sizes: list[int]) -> Iterator[MicroBatch]:
-        for number, span in enumerate(spans(start, sizes)):
-            if self._closed:
-                raise RuntimeError("the loader is closed")
-            upcoming = itertools.islice(self._onwards(start, sizes), number + 1, None)
-            yield MicroBatch(self._deliver(span, upcoming), len(span))
-        if self._mover.overlaps and sizes:
-            # The step's last pass is queued on the GPU: the next step's first batch can travel now.
-            began = time.perf_counter()
-            data = self._supply.peek(spans(start + self.global_batch_size, sizes)[0])
-            if data is not None:
-                self._mover.start(data)
-            self.meter.copy_seconds += time.perf_counter() - began
 
     def _deliver(self, span: range, upcoming: Iterator[range]) -> Any:
         began = time.perf_counter()
@@ -139,10 +132,14 @@ class Loader:
         self.meter.copy_seconds += time.perf_counter() - fetched
         return data
 
-    def _onwards(self, start: int, sizes: list[int]) -> Iterator[range]:
+    def _onwards(self, position: int, spans: Sequence[range]) -> Iterator[range]:
         """This rank's spans in this step and all later ones, if the layout stays as it is."""
-        for position in itertools.count(start, self.global_batch_size):
-            yield from spans(position, sizes)
+        for start in itertools.count(position, self.global_batch_size):
+            yield from (_shifted(span, start) for span in spans)
+
+
+def _shifted(span: range, position: int) -> range:
+    return range(position + span.start, position + span.stop)
 
 
 def _length(dataset: Any) -> int:

@@ -1,8 +1,8 @@
 """Which samples each step trains on, and how they are divided. Pure.
 
-Epochs are laid end to end to make one endless stream, and step n takes positions
-[n * B, (n + 1) * B) of it. A checkpoint therefore records nothing about data but its step, and
-relies on this order never changing: the tests pin it.
+Epochs are laid end to end to make one endless stream, and each step takes the next positions of
+it. A checkpoint records only a position, and so relies on this order never changing: the tests pin
+it.
 """
 
 from dataclasses import dataclass
@@ -35,6 +35,18 @@ class Order:
     def collate_seed(self, span: range) -> int:
         """The 64-bit seed to collate the samples at these positions with."""
         return _hash(b"collate %d %d %d" % (self.seed, span.start, span.stop))
+
+    def step_seed(self, step: int) -> int:
+        """The 64-bit seed of what a step draws outside its micro-batches."""
+        return _hash(b"step %d %d" % (self.seed, step))
+
+    def micro_batch_seed(self, step: int, span: range) -> int:
+        """The 64-bit seed of the micro-batch that has this span of a step's samples."""
+        return _hash(b"micro-batch %d %d %d" % (self.seed, step, span.start))
+
+    def evaluation_seed(self, index: int) -> int:
+        """The 64-bit seed of one item of an evaluation."""
+        return _hash(b"evaluation %d %d" % (self.seed, index))
 
     def _permute(self, epoch: int, index: int) -> int:
         """Permute a square that covers the dataset, again and again until we land inside it."""
@@ -77,22 +89,16 @@ def shares(total: int, parts: int) -> list[int]:
     return [share + 1] * extra + [share] * (parts - extra)
 
 
-def split(share: int, micro_batch_size: int, count: int | None = None) -> list[int]:
-    """The sizes of the fewest balanced micro-batches of at most `micro_batch_size`.
-
-    Ranks that must run in lockstep pass `count`, and get exactly that many whatever their size.
-    No micro-batch is empty, so an empty share has none.
-    """
+def split(share: int, micro_batch_size: int) -> list[int]:
+    """The sizes of the fewest balanced micro-batches of at most `micro_batch_size`."""
     require_at_least(0, share=share)
     require_at_least(1, micro_batch_size=micro_batch_size)
-    if share == 0:
-        return []
-    if count is None:
-        return shares(share, -(-share // micro_batch_size))
-    require_at_least(1, count=count)
-    if count > share:
-        raise ValueError(f"cannot make {count} micro-batches from a share of {share} samples")
-    return shares(share, count)
+    return shares(share, -(-share // micro_batch_size)) if share else []
+
+
+def cut(share: range, micro_batch_size: int) -> list[range]:
+    """The spans of those micro-batches."""
+    return spans(share.start, split(len(share), micro_batch_size))
 
 
 def spans(start: int, sizes: list[int]) -> list[range]:

@@ -91,7 +91,9 @@ class Step:
         self._require_open("micro_batches")
         if self._taken:
             raise RuntimeError("micro_batches() can be read only once in a step")
-        batches = self._shop.loader.read(self.number, self._share.start, self._sizes)
+        batches = self._shop.loader.read(
+            self.number * self._shop.global_batch_size, order.spans(self._share.start, self._sizes)
+        )
         for batch in self._profiler.loading(batches):
             self._group.check()
             self._require_weighed()

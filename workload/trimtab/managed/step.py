@@ -45,7 +45,8 @@ class Feed:
 
     def load(self, step: int, rank: int) -> Iterator[Any]:
         if sizes := [size for size in self.sizes()[rank] if size]:
-            batches = self.loader.micro_batches(step, rank, self.peers.world, sizes[0], len(sizes))
+            spans = order.spans(sum(map(sum, self.sizes()[:rank])), sizes)
+            batches = self.loader.read(step * self.loader.global_batch_size, spans)
             yield from (batch.data for batch in batches)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trimtab.data import order
 from trimtab.data.loader import Loader
 from trimtab.integrations.hugging_face.epochs import Epochs, Share
 from trimtab.managed.peers import Peers
@@ -62,7 +63,8 @@ class Feed:
     def _read(self, steps: range) -> Iterator[Any]:
         for step in steps:
             self.step, share = step, self.share(step)
-            for batch in self.loader.read(step, share.offset, share.sizes):
+            position = step * self.loader.global_batch_size
+            for batch in self.loader.read(position, order.spans(share.offset, share.sizes)):
                 yield batch.data
             for _ in range(share.passes - len(share.sizes)):  # stand-ins, which get no weight
                 yield copy.copy(batch.data)
