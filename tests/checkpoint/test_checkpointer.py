@@ -188,7 +188,7 @@ def test_only_a_job_that_never_finished_a_save_starts_afresh(job):
 def test_a_newer_format_is_neither_read_nor_deleted(job):
     job.step_and_save()
     manifest = job.step_and_save() / "manifest.json"
-    manifest.write_text(json.dumps({"format": 2}))
+    manifest.write_text(json.dumps({"format": 3}))
     with pytest.raises(CheckpointError, match="upgrade Trimtab"):
         job.chief.newest()
     for _ in range(3):

@@ -11,12 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.capture import Boxes, Capture
-from trimtab.checkpoint import dcp, staging
-from trimtab.checkpoint.folder import MANIFEST, SKELETON, CheckpointError, Folder, read_manifest
+from trimtab.checkpoint import choosing, dcp, staging
+from trimtab.checkpoint.folder import MANIFEST, SKELETON, CheckpointError, Folder, Refused
 from trimtab.checkpoint.logbook import Logbook, describe
+from trimtab.checkpoint.manifest import Ending, Manifest, read_manifest
 from trimtab.checkpoint.markers import Markers
+from trimtab.checkpoint.runs import RunFolder
 from trimtab.checkpoint.shelf import Shelf
 from trimtab.checkpoint.writing import Save
+from trimtab.data.cursor import Cursor
 from trimtab.protocol import Knobs, Saves
 from trimtab.state import TrainingState
 
@@ -24,9 +27,13 @@ from trimtab.state import TrainingState
 class Checkpointer:
     """`saves` and `abandon` are for any thread; the rest is for the training thread."""
 
-    def __init__(self, root: str, knobs: Callable[[], Knobs]) -> None:
-        self._root, self._knobs = Path(root).absolute(), knobs
-        self._shelf, self._buffer = Shelf(self._root), staging.HostBuffer()
+    def __init__(
+        self, run: RunFolder | str, knobs: Callable[[], Knobs], accept_data_change: bool = False
+    ) -> None:
+        self.run = run if isinstance(run, RunFolder) else RunFolder(Path(run).absolute())
+        self.stopped = False  # what was loaded is where this very job broke out of its loop
+        self._root, self._knobs, self._accept_data_change = self.run.path, knobs, accept_data_change
+        self._shelf, self._buffer = Shelf(self.run), staging.HostBuffer()
         self._logbook, self.markers = Logbook(knobs), Markers(self._root)
         self._save: Save | None = None  # the latest
         self._thread: threading.Thread | None = None
@@ -50,15 +57,29 @@ class Checkpointer:
         return 0 if request == in_flight else request
 
     def save(
-        self, capture: Capture, *, plan: int, nonce: int, rank: int, world: int, request: int = 0
+        self,
+        capture: Capture,
+        *,
+        plan: int,
+        nonce: int,
+        rank: int,
+        world: int,
+        request: int = 0,
+        ending: Ending | None = None,
     ) -> None:
-        """Every rank calls this at the same step. Training may go on as soon as it returns."""
+        """Every rank calls this at the same step. Training may go on as soon as it returns.
+
+        `ending` makes it a loop's last save, whose writes are tried again if they fail.
+        """
         self.wait()
         began = time.monotonic()
         folder = Folder(capture.step, plan, 0, nonce, self._root)
         if self._save and dataclasses.replace(self._save.folder, repeat=0) == folder:
             folder = dataclasses.replace(folder, repeat=self._save.folder.repeat + 1)
-        self._save = save = Save(folder, rank, world, capture.skeleton, request)
+        run = self.run
+        origin = run.job, run.number, run.checkpoint_path, run.start_from
+        manifest = Manifest(capture.step, *origin, ending, capture.cursor)
+        self._save = save = Save(folder, rank, world, capture.skeleton, request, manifest)
         boxes, fingerprint = staging.share(capture, rank, world)
         staged: Boxes | Exception
         try:
@@ -78,26 +99,42 @@ class Checkpointer:
         if self._thread:
             self._thread.join()
 
+    def require_last_save(self) -> None:
+        """Wait for a loop's last save, and raise if it failed. A new group redoes a dropped one."""
+        self.wait()
+        if (save := self._save) and save.manifest.ending and save.problem and not save.abandoned:
+            raise Refused(
+                f"the last checkpoint, of step {save.folder.step}, could not be saved in "
+                f"{self._root}: {save.problem}. Mend the storage, and run the job again"
+            )
+
     def abandon(self) -> None:
         """The group is broken: give the missing parts of the save in flight only a moment more."""
         if save := self._save:
             save.abandoned = True
 
-    def newest(self) -> str | None:
-        """The checkpoint to resume from. It is read whole, so one worker asks for all."""
-        if not (folder := self._shelf.newest(self._logbook.begin_search())):
+    def newest(self, cursor: Cursor | None = None) -> str | None:
+        """The checkpoint to resume from, for a script with that data. Rank 0 asks for all."""
+        on_skip = self._logbook.begin_search()
+        if not (choice := choosing.choose(self.run, cursor, self._accept_data_change, on_skip)):
             return None
-        self._shelf.trust(folder)
-        return str(folder.path)
+        if folder := Folder.parse(choice.path):
+            self._shelf.trust(folder)
+        self._logbook.note_resume(
+            choice.step, str(choice.path), asked=choice.asked, note=choice.note
+        )
+        return str(choice.path)
 
     def newest_step(self) -> int:
-        """Of the finished checkpoints, which are not read; 0 if there is none."""
+        """Of its own finished checkpoints, which are not read; 0 if there is none."""
         return self._shelf.newest_step()
 
     def load(self, folder: str, state: TrainingState) -> None:
         """Load what `newest` returned, on this worker or another."""
         path = Path(folder)
-        read_manifest(path)
+        manifest, job = read_manifest(path), self.run.job
+        if job and manifest.job and manifest.job.uid == job.uid:
+            self.stopped = manifest.ending == "break"
         capture = state.prepare((path / SKELETON).read_bytes())
         dcp.read_into(path, capture.slices)
         state.adopt(capture)
@@ -115,7 +152,7 @@ class Checkpointer:
         try:
             if isinstance(staged, Exception):
                 raise staged
-            save.write_part(staged, fingerprint)
+            save.persist(lambda: save.write_part(staged, fingerprint))
             self._logbook.cost = blocked + time.thread_time()  # writing competes for the processor
         except Exception as error:
             save.report_failure(problem := describe(error))
@@ -135,7 +172,7 @@ class Checkpointer:
                 self._shelf.prune(self._knobs().checkpoint_keep)
 
     def _conclude(self, save: Save, problem: str) -> None:
-        step, logbook = save.folder.step, self._logbook
+        step, logbook, save.problem = save.folder.step, self._logbook, problem
         if problem:
             logbook.note_failure(step, problem)
         elif save.rank == 0:

@@ -61,6 +61,7 @@ def create(path: Path) -> Iterator[Sink]:
 def publish(path: Path, data: bytes) -> Digest:
     """Make a file appear whole or not at all."""
     draft = path.with_name(path.name + ".tmp")
+    draft.unlink(missing_ok=True)  # of an attempt that failed
     with create(draft) as sink:
         sink.write(data)
     draft.rename(path)

@@ -1,19 +1,16 @@
-"""One checkpoint's folder: its name, its files, and the manifest that makes it complete."""
+"""One checkpoint's folder: its name and its files."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.checkpoint import files
-from trimtab.checkpoint.files import Digest
 from trimtab.errors import Fatal
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 METADATA = ".metadata"
 SKELETON = "skeleton.pt"
@@ -73,11 +70,9 @@ class Folder:
     def failure_file(self, rank: int) -> Path:
         return self.path / f"__{rank}.failed"
 
-    def seal(self, digests: dict[str, Digest]) -> None:
-        listed = {name: digest._asdict() for name, digest in digests.items()}
-        manifest = {"format": FORMAT, "step": self.step, "files": listed}
+    def seal(self, manifest: bytes) -> None:
         files.sync_folder(self.path)
-        files.publish(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())
+        files.publish(self.path / MANIFEST, manifest)
         files.sync_folder(self.path)
         files.sync_folder(self.root)
 
@@ -88,31 +83,3 @@ class Folder:
             for name in filter(_OWN_FILE.fullmatch, os.listdir(self.path)):
                 (self.path / name).unlink(missing_ok=True)
             self.path.rmdir()  # fails if someone keeps files of their own there
-
-
-def read_manifest(path: Path) -> dict[str, Digest]:
-    try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            raise CheckpointError(
-                f"{path} has format {manifest['format']}, and this Trimtab reads up to {FORMAT}: "
-                "upgrade Trimtab"
-            )
-        digests = {name: Digest(**digest) for name, digest in manifest["files"].items()}
-    except FileNotFoundError:
-        raise Damaged(f"{path.name} was never finished") from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"{path.name} has an unreadable manifest ({error!r})") from None
-    if not {METADATA, SKELETON} <= digests.keys():
-        raise Damaged(f"{path.name} has a manifest that leaves out files")
-    return digests
-
-
-def verify(path: Path) -> None:
-    """Read every byte of a checkpoint."""
-    for name, digest in read_manifest(path).items():
-        try:
-            if files.read_digest(path / name) != digest:
-                raise Damaged(f"{path.name} is corrupt: {name} does not match its checksum")
-        except OSError as error:
-            raise Damaged(f"{path.name} is corrupt: {name}: {error.strerror}") from None

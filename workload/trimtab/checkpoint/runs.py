@@ -22,6 +22,7 @@ class RunFolder:
     number: int = 1
     job: Job | None = None
     start_from: str | None = None  # spec.checkpoint.startFrom
+    checkpoint_path: str | None = None  # the script's own
 
     @property
     def path(self) -> Path:
@@ -40,7 +41,7 @@ def begin_run(path: str | os.PathLike[str] | None, start: object = None) -> RunF
     how the run starts. Outside a job, a run that starts like an earlier one in the same folder is
     that run again, as when a notebook's cell is run twice.
     """
-    job, start_from = current_job(), None
+    job, start_from, own = current_job(), None, os.fspath(path) if path else None
     if job:
         config = environment.read_config()
         path, start_from = config.checkpoint_path or path, config.checkpoint_start_from
@@ -50,4 +51,4 @@ def begin_run(path: str | os.PathLike[str] | None, start: object = None) -> RunF
     if not job and start is not None and start in starts:
         return RunFolder(root, starts.index(start) + 1)
     starts.append(start)
-    return RunFolder(root, len(starts), job, start_from)
+    return RunFolder(root, len(starts), job, start_from, own)

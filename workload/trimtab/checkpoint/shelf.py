@@ -1,4 +1,4 @@
-"""A job's checkpoints taken together: which to load, and which to delete."""
+"""The checkpoints in a run's folder: which is the newest, and which to delete."""
 
 from __future__ import annotations
 
@@ -8,22 +8,41 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trimtab.checkpoint.folder import CheckpointError, Damaged, Folder, read_manifest, verify
+from trimtab.checkpoint.folder import CheckpointError, Damaged, Folder
+from trimtab.checkpoint.manifest import Manifest, read_manifest, verify
+from trimtab.checkpoint.runs import RunFolder
 
 _ABANDONED_SECONDS = 24 * 3600.0
 
 
 class Shelf:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._root = run, run.path
         self._known_good: dict[Path, object] = {}  # with the stamp that each had then
 
-    def newest(self, on_skip: Callable[[str], None]) -> Folder | None:
+    def owns(self, manifest: Manifest) -> bool:
+        """One with no owner is its finder's, unless that job was only told to start from it."""
+        return manifest.job == self._run.job if manifest.job else not self._run.start_from
+
+    def manifests(self) -> dict[Folder, Manifest | None]:
+        """Of the finished checkpoints, the newest first; None for one that cannot be read."""
+        found: dict[Folder, Manifest | None] = {}
+        for folder in self._list():
+            with contextlib.suppress(FileNotFoundError, CheckpointError):
+                if folder.complete:
+                    found[folder] = None
+                    found[folder] = read_manifest(folder.path)
+        return found
+
+    def newest(
+        self, on_skip: Callable[[str], None], wanted: Callable[[Manifest], bool] = lambda _: True
+    ) -> Folder | None:
         corrupt = []
         for folder in self._list():
             try:
-                verify(folder.path)
-                return folder
+                if wanted(read_manifest(folder.path)):
+                    verify(folder.path)
+                    return folder
             except Damaged as damage:
                 on_skip(str(damage))
                 with contextlib.suppress(FileNotFoundError):
@@ -37,7 +56,9 @@ class Shelf:
         return None
 
     def newest_step(self) -> int:
-        return next((folder.step for folder in self._list() if folder.complete), 0)
+        return next(
+            (each.step for each in self.manifests().values() if each and self.owns(each)), 0
+        )
 
     def trust(self, folder: Folder) -> None:
         """Spare `prune` from reading a checkpoint, for as long as its files stay untouched."""
@@ -45,16 +66,16 @@ class Shelf:
             self._known_good[folder.path] = _stamp(folder)
 
     def prune(self, keep: int) -> None:
-        """Delete what is older than good checkpoints of `keep` different steps."""
+        """Delete what is older than good checkpoints of `keep` different steps, if it is ours."""
         steps: set[int] = set()
         for folder in self._list():
-            with contextlib.suppress(OSError, CheckpointError):  # a newer format's is left alone
+            with contextlib.suppress(OSError, CheckpointError):  # then it could be anybody's
+                if not self.owns(read_manifest(folder.path)):
+                    continue
                 if len(steps) < max(keep, 1):
                     if self._is_good(folder):
                         steps.add(folder.step)
-                elif folder.complete and not folder.path.is_symlink():
-                    with contextlib.suppress(Damaged):
-                        read_manifest(folder.path)
+                elif not folder.path.is_symlink():
                     folder.remove()
                     self._known_good.pop(folder.path, None)
 
@@ -95,5 +116,5 @@ def _sequence(folder: Folder) -> tuple[int, int, int]:
 
 def _stamp(folder: Folder) -> object:
     manifest = read_manifest(folder.path)
-    stats = [(folder.path / name).stat() for name in manifest]
+    stats = [(folder.path / name).stat() for name in manifest.files]
     return manifest, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]

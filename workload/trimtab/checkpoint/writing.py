@@ -1,26 +1,37 @@
 """One save, as the background threads carry it out. Ranks meet only through files.
 
 Each rank writes its data and then a receipt, or else a note of its failure. Rank 0 waits for one or
-the other from every rank, and then seals the folder or removes it.
+the other from every rank, and then seals the folder or removes it. A loop's last save has no next
+one to make up for it, so there each rank tries its own writes again before it gives up.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
+import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from trimtab.capture import Boxes, Skeleton
 from trimtab.checkpoint import dcp, files
 from trimtab.checkpoint.files import Digest
 from trimtab.checkpoint.folder import METADATA, SKELETON, CheckpointError, Folder
+from trimtab.checkpoint.manifest import Manifest
+
+log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0  # with no sign of life from the missing ranks
 GRACE_SECONDS = 1.5  # once the save is abandoned
+RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)  # in all, well within rank 0's patience
 _POLL_SECONDS = 0.01, 0.25  # at first, and at most
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -30,10 +41,25 @@ class Save:
     world: int
     skeleton: bytes
     request: int
+    manifest: Manifest  # but for its files
     abandoned: bool = False
+    retries: int = 0
+    problem: str = ""  # once it has ended
+
+    def persist(self, action: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return action()
+            except OSError as error:
+                if not self.manifest.ending or self.abandoned or self.retries >= len(RETRY_SECONDS):
+                    raise
+                log.warning("The last checkpoint failed, and will be tried again: %s", error)
+                time.sleep(RETRY_SECONDS[self.retries])
+                self.retries += 1
 
     def write_part(self, boxes: Boxes, fingerprint: int) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
+        self.folder.data_file(self.rank).unlink(missing_ok=True)  # of an attempt that failed
         skeleton = Skeleton.decode(self.skeleton) if self.rank == 0 else None
         items, digest = dcp.write_data(self.folder.data_file(self.rank), boxes, skeleton)
         receipt = {"fingerprint": fingerprint, "digest": digest, "items": items}
@@ -49,8 +75,10 @@ class Save:
     def finish(self, own_seconds: float) -> None:
         """For rank 0, whose own part took `own_seconds`. Leaves a whole checkpoint, or nothing."""
         try:
-            self._await_parts(PATIENCE_SECONDS + 3 * own_seconds)  # an fsync shows no progress
-            self._seal()
+            patience = PATIENCE_SECONDS + 3 * own_seconds  # an fsync shows no progress
+            self.persist(lambda: self._await_parts(patience))
+            digests = self.persist(self._write_index)
+            self.persist(lambda: self._seal(digests))
         except Exception:
             self.folder.remove()
             raise
@@ -85,7 +113,7 @@ class Save:
                 total += self.folder.data_file(rank).stat().st_size
         return total
 
-    def _seal(self) -> None:
+    def _write_index(self) -> dict[str, Digest]:
         folder, ranks = self.folder, range(self.world)
         receipts = [json.loads(folder.receipt_file(rank).read_bytes()) for rank in ranks]
         if len({receipt["fingerprint"] for receipt in receipts}) > 1:
@@ -95,6 +123,9 @@ class Save:
         digests = {folder.data_file(rank).name: Digest(*receipts[rank]["digest"]) for rank in ranks}
         for name, data in ((SKELETON, self.skeleton), (METADATA, metadata)):
             digests[name] = files.publish(folder.path / name, data)
-        for rank in ranks:
-            folder.receipt_file(rank).unlink()
-        folder.seal(digests)
+        return digests
+
+    def _seal(self, digests: dict[str, Digest]) -> None:
+        for rank in range(self.world):
+            self.folder.receipt_file(rank).unlink(missing_ok=True)
+        self.folder.seal(dataclasses.replace(self.manifest, files=digests).encode())

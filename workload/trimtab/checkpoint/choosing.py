@@ -1,0 +1,127 @@
+"""Which checkpoint a run resumes from, and whether it may. One rank chooses for all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.checkpoint.aside import set_aside
+from trimtab.checkpoint.folder import MANIFEST, Damaged, Refused
+from trimtab.checkpoint.manifest import Manifest, read_manifest, verify
+from trimtab.checkpoint.runs import RunFolder
+from trimtab.checkpoint.shelf import Shelf
+from trimtab.data.cursor import Cursor
+
+_ORDER = {"length": "the dataset's length", "seed": "seed", "shuffle": "shuffle"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    path: Path
+    step: int
+    asked: bool  # by spec.checkpoint.startFrom
+    note: str
+
+
+def choose(
+    run: RunFolder, cursor: Cursor | None, accept_data_change: bool, on_skip: Callable[[str], None]
+) -> Choice | None:
+    """Checkpoints that the run would overtake are set aside, unless they are another job's."""
+    shelf = Shelf(run)
+    known = shelf.manifests()
+    own = {folder: each for folder, each in known.items() if each and each.job == run.job}
+    others = {folder: each for folder, each in known.items() if each and not shelf.owns(each)}
+    asked = bool(run.start_from) and all(each.start_from != run.start_from for each in own.values())
+    if asked:
+        path = _find_start(run, on_skip)
+    else:
+        if run.job and others and not own:
+            raise _refusal(run, next(iter(others.values())))
+        newest = shelf.newest(on_skip, lambda each: _continues(run, each, bool(own)))
+        path = newest.path if newest else None
+    choice = None
+    if path:
+        manifest = read_manifest(path)
+        if not asked:
+            _require_same_run(run, manifest, path)
+        notes = _compare_data(manifest.cursor, cursor, accept_data_change, path)
+        if manifest.job and manifest.job != run.job:
+            notes.insert(0, f"the job {manifest.job} wrote it")
+        choice = Choice(path, manifest.step, asked, "; ".join(notes))
+    if asked:
+        step = choice.step if choice else 0
+        later = [f for f in own if f.step >= step and not (path and f.path.samefile(path))]
+    else:
+        later = [f for f in known if newest and f > newest and f not in others]
+    set_aside(folder.path for folder in later)
+    return choice
+
+
+def _continues(run: RunFolder, manifest: Manifest, has_own: bool) -> bool:
+    """A job adopts what has no owner, but not what a script has since made of its checkpoints."""
+    if run.job is None:
+        return True
+    if run.start_from:
+        return manifest.job == run.job and manifest.start_from == run.start_from
+    is_format_1 = manifest.cursor is None
+    return manifest.job == run.job if manifest.job else is_format_1 or not has_own
+
+
+def _find_start(run: RunFolder, on_skip: Callable[[str], None]) -> Path | None:
+    """A script's later runs start from those of the same number, if there are any."""
+    assert run.start_from
+    start = Path(run.start_from).absolute()
+    if run.number == 1 and (start / MANIFEST).exists():
+        try:
+            verify(start)
+        except Damaged as damage:
+            raise Refused(f"checkpoint.startFrom cannot be loaded: {damage}") from None
+        return start
+    if folder := Shelf(RunFolder(start, run.number)).newest(on_skip):
+        return folder.path
+    if run.number == 1:
+        raise Refused(
+            f"checkpoint.startFrom is {start}, which neither is a checkpoint nor holds one: "
+            "correct it, or mount its volume"
+        )
+    return None
+
+
+def _refusal(run: RunFolder, theirs: Manifest) -> Refused:
+    return Refused(
+        f"{run.path} holds checkpoints of the job {theirs.job}, and this is {run.job}: give it a "
+        f"folder of its own, or set spec.checkpoint.startFrom to {run.root} to go on from them"
+    )
+
+
+def _require_same_run(run: RunFolder, manifest: Manifest, path: Path) -> None:
+    """Runs go by their order, so one that a restarted script skips would pass on its weights."""
+    theirs, ours = manifest.checkpoint_path, run.checkpoint_path
+    if run.job and run.job == manifest.job and manifest.ending and theirs and ours:
+        overruled = Path(ours).absolute() != run.root
+        if overruled and theirs != ours:
+            raise Refused(
+                f"{path} ends a run with checkpoint_path={theirs!r}, and this run has {ours!r}: "
+                "begin the same runs in the same order each time, since finished ones take no step"
+            )
+
+
+def _compare_data(saved: Cursor | None, ours: Cursor | None, accept: bool, path: Path) -> list[str]:
+    """What has changed, for people to read. Format 1 has nothing to compare."""
+    if saved is None or ours is None:
+        return []
+
+    def changes(names: dict[str, str]) -> list[str]:
+        values = ((name, getattr(saved, key), getattr(ours, key)) for key, name in names.items())
+        return [f"{name} was {was} and is now {now}" for name, was, now in values if was != now]
+
+    reordered = changes(_ORDER)
+    if reordered and not accept:
+        raise Refused(
+            f"since {path} was saved, the order of the data has changed: {'; '.join(reordered)}. "
+            "Undo that, or pass accept_data_change=True to go on from a new epoch in the new order"
+        )
+    notes = reordered + changes({"global_batch_size": "global_batch_size"})
+    where = "at a new epoch" if reordered else f"from sample {saved.position}"
+    return [*notes, f"the data goes on {where}"] if notes else []

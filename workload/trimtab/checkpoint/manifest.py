@@ -1,0 +1,105 @@
+"""The file that makes a checkpoint complete, and says whose it is and what it should hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from trimtab.checkpoint import files
+from trimtab.checkpoint.files import Digest
+from trimtab.checkpoint.folder import MANIFEST, METADATA, SKELETON, Damaged, Folder, Refused
+from trimtab.checkpoint.owner import Job
+from trimtab.data.cursor import Cursor
+
+FORMAT = 2
+
+Ending = Literal["total", "break"]  # how a training loop ended
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Format 1 has only the step and the files."""
+
+    step: int
+    job: Job | None = None
+    run: int = 1  # within its script
+    checkpoint_path: str | None = None  # as the script passed it
+    start_from: str | None = None  # as the spec had it
+    ending: Ending | None = None  # on a loop's last checkpoint
+    cursor: Cursor | None = None
+    files: dict[str, Digest] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        listed = {name: digest._asdict() for name, digest in self.files.items()}
+        fields = {"format": FORMAT, **dataclasses.asdict(self), "files": listed}
+        return _dump(fields | {"crc32": zlib.crc32(_dump(fields))})
+
+
+def read_manifest(path: Path) -> Manifest:
+    """Of the checkpoint in that folder."""
+    try:
+        manifest = _decode((path / MANIFEST).read_bytes(), path)
+    except FileNotFoundError:
+        raise Damaged(f"{path.name} was never finished") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"{path.name} has an unreadable manifest ({error!r})") from None
+    if not {METADATA, SKELETON} <= manifest.files.keys():
+        raise Damaged(f"{path.name} has a manifest that leaves out files")
+    if (folder := Folder.parse(path)) and folder.step != manifest.step:
+        raise Damaged(f"{path.name} has the manifest of step {manifest.step}")
+    return manifest
+
+
+def verify(path: Path) -> Manifest:
+    """Read every byte of a checkpoint."""
+    manifest = read_manifest(path)
+    for name, digest in manifest.files.items():
+        try:
+            if files.read_digest(path / name) != digest:
+                raise Damaged(f"{path.name} is corrupt: {name} does not match its checksum")
+        except (OSError, ValueError) as error:
+            raise Damaged(f"{path.name} is corrupt: {error}") from None
+    return manifest
+
+
+def _decode(data: bytes, path: Path) -> Manifest:
+    fields = json.loads(data)
+    if fields["format"] > FORMAT and not _has_flipped_format(data, fields):
+        raise Refused(
+            f"{path} has format {fields['format']}, and this Trimtab reads up to {FORMAT}: "
+            "upgrade Trimtab"
+        )
+    if not _is_whole(fields):
+        raise ValueError("it is not as it was written")
+    fields["files"] = {name: Digest(**digest) for name, digest in fields["files"].items()}
+    if job := fields.get("job"):
+        fields["job"] = Job(**job)
+    if cursor := fields.get("cursor"):
+        tuples = {name: tuple(each) for name, each in cursor.items() if isinstance(each, list)}
+        fields["cursor"] = Cursor(**cursor | tuples)
+    return Manifest(**{name: fields[name] for name in fields.keys() - {"format", "crc32"}})
+
+
+def _is_whole(fields: dict[str, Any]) -> bool:
+    if fields["format"] == 1:  # it has no checksum, but its files have theirs
+        return fields.keys() == {"format", "step", "files"}
+    rest = {name: value for name, value in fields.items() if name != "crc32"}
+    return bool(fields["format"] == FORMAT and fields.get("crc32") == zlib.crc32(_dump(rest)))
+
+
+def _has_flipped_format(data: bytes, fields: dict[str, Any]) -> bool:
+    """Whether one bit of `format` is all that parts it from a manifest that Trimtab wrote."""
+    for known in range(1, FORMAT + 1):
+        written = _dump(mended := fields | {"format": known})
+        flips = int.from_bytes(written, "big") ^ int.from_bytes(data, "big")
+        if flips.bit_count() == 1 and _is_whole(mended):
+            return True
+    return False
+
+
+def _dump(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, indent=1).encode()
