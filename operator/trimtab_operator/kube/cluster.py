@@ -99,6 +99,7 @@ class Cluster:
             earlier_pods=tuple(map(pod_status.view, earlier)),
             telemetry=self._fleet.telemetry,
             persistence=self._fleet.persistence,
+            agent_image=self._injection.image,
         )
 
     async def record(self, job: TrainingJob, status: Status) -> None:

@@ -1,7 +1,7 @@
 """What a job owns: its pods, with the agent injected, its NetworkPolicy and its gang."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trimtab import protocol
 from trimtab_operator.api.base import API_VERSION, GROUP, KIND
@@ -17,6 +17,8 @@ JOB_LABEL = f"{GROUP}/job"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 REVISION_ANNOTATION = f"{GROUP}/revision"
 SHUN_ANNOTATION = f"{GROUP}/shunned-nodes"
+IMAGE_ANNOTATION = f"{GROUP}/agent-image"  # as asked for: a webhook may rewrite the container's
+INJECTOR = "trimtab"  # the init container
 TOKEN_AUDIENCE = GROUP
 HOME = "/trimtab"
 IMAGE_USER = 65532
@@ -48,6 +50,7 @@ class Injection:
 
 
 def pod(job: TrainingJob, action: CreatePod, injection: Injection) -> Object:
+    injection = replace(injection, image=action.agent_image or injection.image)
     template = copy.deepcopy(job.spec.template)
     spec, given = template["spec"], template.get("metadata", {})
     trainer = find_trainer(spec["containers"])
@@ -66,6 +69,7 @@ def pod(job: TrainingJob, action: CreatePod, injection: Injection) -> Object:
         | _NO_EVICTION
         | given.get("annotations", {})
         | {REVISION_ANNOTATION: job.spec.revision, SHUN_ANNOTATION: " ".join(action.shun)}
+        | {IMAGE_ANNOTATION: injection.image}
     )
     if action.queue:
         kueue.join(metadata, action.queue)
@@ -156,7 +160,7 @@ def _init_container(spec: Object, image: str, pull_policy: str) -> Object:
     if spec.get("securityContext", {}).get("runAsUser") == 0:
         security["runAsUser"] = IMAGE_USER
     return {
-        "name": "trimtab",
+        "name": INJECTOR,
         "image": image,
         "imagePullPolicy": pull_policy,
         "command": ["python", "-m", "trimtab.agent.inject", HOME],

@@ -8,7 +8,12 @@ from trimtab_operator.api.base import KIND
 from trimtab_operator.control import launch
 from trimtab_operator.kube import kueue
 from trimtab_operator.kube.client import Object
-from trimtab_operator.kube.manifests import REVISION_ANNOTATION, SHUN_ANNOTATION
+from trimtab_operator.kube.manifests import (
+    IMAGE_ANNOTATION,
+    INJECTOR,
+    REVISION_ANNOTATION,
+    SHUN_ANNOTATION,
+)
 from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
 
 _IMAGE_TROUBLE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -46,7 +51,14 @@ def view(pod: Object) -> PodView:
         delete_by=_time(metadata.get("deletionTimestamp")),
         shuns=frozenset(annotations.get(SHUN_ANNOTATION, "").split()),
         ticket=kueue.ticket(pod),
+        agent_image=annotations.get(IMAGE_ANNOTATION) or _injectors_image(pod),
     )
+
+
+def _injectors_image(pod: Object) -> str:
+    """For the pods of releases that wrote no annotation."""
+    containers = pod["spec"].get("initContainers", ())
+    return next((each["image"] for each in containers if each["name"] == INJECTOR), "")
 
 
 def _trainer(pod: Object) -> Object:

@@ -2,6 +2,7 @@
 
 from trimtab import protocol
 from trimtab_operator.kube.client import Object
+from trimtab_operator.kube.manifests import INJECTOR
 
 
 def anything(raw: Object) -> Object:
@@ -17,6 +18,11 @@ def pod(raw: Object) -> Object:
         name: raw["spec"][name] for name in raw["spec"].keys() & {"nodeName", "schedulingGates"}
     }
     spec["containers"] = list(map(_container, raw["spec"]["containers"]))
+    spec["initContainers"] = [
+        {"name": INJECTOR, "image": each["image"]}
+        for each in raw["spec"].get("initContainers", ())
+        if each["name"] == INJECTOR
+    ]
     return anything(raw) | {"spec": spec}
 
 

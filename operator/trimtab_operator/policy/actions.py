@@ -15,6 +15,7 @@ class CreatePod:
     dislike: tuple[str, ...] = ()  # nodes on which it runs only for want of another
     queue: QueueRecord | None = None  # the group in which it waits for quota
     gang: int = 0  # the members of the PodGroup that must exist first
+    agent_image: str = ""  # from which it copies Trimtab; by default the operator's own
 
 
 @dataclass(frozen=True)

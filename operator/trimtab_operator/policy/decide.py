@@ -18,6 +18,7 @@ from trimtab_operator.policy import (
     queueing,
     recovery,
     regrouping,
+    releases,
     retries,
     roster,
     starting,
@@ -75,6 +76,7 @@ def _advance(draft: Draft) -> None:
     queueing.requeue_if_evicted(draft)
     if lifecycle.pass_deadline(draft) or lifecycle.requeued(draft) or tensor_parallel.refuse(draft):
         return
+    roster.replace(draft, releases.mismatched(draft))
     # The search for slow nodes is most of a large job's pass. After a fault, it has nothing to do.
     faults = suspects.review_gpus, bench.review, _watch_training, recovery.watch_standby
     for step in (retries.give_up_if_fatal, *faults, moving.review, _staff):

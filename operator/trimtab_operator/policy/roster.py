@@ -6,7 +6,7 @@ actions follow from the stored status alone, and an operator that dies halfway m
 
 from collections.abc import Collection, Iterator
 
-from trimtab_operator.policy import names
+from trimtab_operator.policy import names, releases
 from trimtab_operator.policy.actions import Action, CreatePod, DeletePod
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.snapshot import PodView
@@ -70,10 +70,11 @@ def actions(draft: Draft) -> Iterator[Action]:
     if not draft.status.phase.finished:
         spare = set(_spares(draft))
         dislike = tuple(dict.fromkeys(draft.avoided(required=False) + draft.vacated))
+        image = releases.agent_image(draft)
         # A member that is gone stays gone, or a new pod would pass for it and hide the loss.
         for name in draft.status.pods[draft.status.plan.size :]:
             if name not in draft.snapshot.pods:
-                yield CreatePod(name, _shunned(draft, name in spare), dislike)
+                yield CreatePod(name, _shunned(draft, name in spare), dislike, agent_image=image)
 
 
 def overdue(draft: Draft, pod: PodView) -> bool:

@@ -66,6 +66,7 @@ class PodView:
     delete_by: float | None = None  # set once it is being deleted
     shuns: frozenset[str] = frozenset()  # nodes on which it refuses to run
     ticket: Ticket | None = None
+    agent_image: str = ""  # from which it copies Trimtab
 
 
 @dataclass(frozen=True)
@@ -107,3 +108,4 @@ class Snapshot:
     movable: bool = True  # False where all pods share one machine, whatever they ask for
     figure_seconds: float = FIGURE_SECONDS  # between writes that only refresh the step and speed
     entry_seconds: float | None = None  # between the ledger's entries, where writes are cheap
+    agent_image: str = ""  # the operator's own
