@@ -8,7 +8,7 @@ BUG = """\
 import os, time
 
 def load_batch():
-    return {}["labels"]
+    return {}[f"labels {os.environ['TOKEN']} {os.environ['password']}"]
 
 if os.environ["RANK"] == "1":
     load_batch()
@@ -21,6 +21,10 @@ def jobs(operator, module_namespace):
     """All submitted at once, the good one last."""
     namespace = module_namespace
     (namespace.shared / "bug.py").write_text(BUG)
+    namespace.kubectl("create", "secret", "generic", "hub", "--from-literal=token=hush-hush-1")
+    namespace.kubectl("create", "secret", "generic", "db", "--from-literal=password=hush-hush-2")
+    token = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
+    secrets = {"env": [token], "envFrom": [{"secretRef": {"name": "db"}}]}
     namespace.kubectl("create", "quota", "few-gpus", "--hard=requests.nvidia.com/gpu=4")
     namespace.kubectl("wait", "quota/few-gpus", "--for=jsonpath={.status.hard}")
     specs = {
@@ -35,7 +39,7 @@ def jobs(operator, module_namespace):
         "bug": {
             "nodes": 2,
             "remediation": {"maxRetries": 2},
-            "container": {"command": ["python", "bug.py"]},
+            "container": {"command": ["python", "bug.py"], **secrets},
         },
         "good": {},
     }
@@ -70,7 +74,8 @@ def test_refused_job_starts_once_the_quota_allows(jobs):
 
 def test_bug_fails_the_job_with_its_own_traceback_and_blames_no_node(cluster, jobs):
     job = jobs["bug"]
-    assert "KeyError: 'labels'" in job.wait_for_condition("Failed", "RetriesExhausted")["message"]
+    failed = job.wait_for_condition("Failed", "RetriesExhausted")
+    assert "KeyError: 'labels *** ***'" in failed["message"]
     status = job.status()
     assert status["lastFailure"]["rank"] == 1
     assert "in load_batch" in status["lastFailure"]["traceback"]
@@ -81,3 +86,4 @@ def test_bug_fails_the_job_with_its_own_traceback_and_blames_no_node(cluster, jo
         lambda: [pod["status"]["phase"] for pod in job.pods().values()],
         ["Failed", "Failed"].__eq__,
     )
+    assert "hush-hush" not in str([job.get(), job.pods(), job.namespace.items("events")])

@@ -29,6 +29,8 @@ def run(
     for entry in job.spec.trainer.get("env") or []:
         if "valueFrom" in entry:
             _say(f"{entry['name']} has a valueFrom, so it is taken from your own environment")
+    if job.spec.trainer.get("envFrom"):
+        _say("the variables of envFrom are taken from your own environment")
     raise typer.Exit(conclude(machine.run(job, out, _Printer())))
 
 

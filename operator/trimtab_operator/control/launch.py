@@ -3,6 +3,7 @@
 from trimtab import protocol
 from trimtab.protocol import AgentConfig
 from trimtab.protocol.interpreters import is_python
+from trimtab_operator.api import variables
 from trimtab_operator.api.job import TrainingJob
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.policy import names
@@ -31,6 +32,8 @@ def agent_config(
     certificate: str | None = None,
 ) -> str:
     spec = job.spec
+    termination_log = spec.trainer.get("terminationMessagePath") or "/dev/termination-log"
+    hides_log = certificate and variables.has_secrets(spec.trainer)
     config = AgentConfig(
         job=names.stem(job.metadata),
         host=host,
@@ -47,6 +50,9 @@ def agent_config(
         amd_overlap=spec.amd_overlap,
         # Only a cluster's agents, which come over TLS, can be many.
         measure_seconds=_MEASURE_SECONDS if certificate else 0.0,
+        secret_variables=variables.secret_names(spec.trainer),
+        public_variables=variables.public_names(spec.trainer),
+        termination_log=termination_log if hides_log else None,
         namespace=job.metadata.namespace,
         name=job.metadata.name,
         uid=job.metadata.uid,

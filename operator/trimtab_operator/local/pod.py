@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
-import re
 import signal
 import sys
 import time
@@ -17,6 +16,7 @@ import psutil
 
 from trimtab import protocol
 from trimtab_operator.api.spec import Spec
+from trimtab_operator.api.variables import REFERENCE
 from trimtab_operator.control import launch
 from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
 
@@ -63,7 +63,7 @@ class LocalPod:
             )
         except OSError:
             os.close(reader)
-            self._end(launch.python_not_found(command[0]))
+            self._end(launch.python_not_found(launch.interpreter(self._spec)))
             return
         finally:
             os.close(writer)
@@ -121,6 +121,8 @@ def _command_and_environment(spec: Spec) -> tuple[list[str], dict[str, str]]:
     for entry in spec.trainer.get("env") or []:
         if "valueFrom" not in entry:
             declared[entry["name"]] = _expand(entry.get("value") or "", declared)
+        elif entry["name"] in os.environ:
+            declared[entry["name"]] = os.environ[entry["name"]]
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if spec.nodes > 1:  # the nodes share this machine's cores
         defaults["OMP_NUM_THREADS"] = "1"
@@ -133,10 +135,8 @@ def _command_and_environment(spec: Spec) -> tuple[list[str], dict[str, str]]:
 
 
 def _expand(text: str, variables: Mapping[str, str]) -> str:
-    """Kubernetes' `$(NAME)`: an unknown name stays as it is, and `$$` is one dollar sign."""
-    return re.sub(
-        r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text
-    )
+    """As in Kubernetes, an unknown name stays as it is."""
+    return REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
 def _kill_leftovers(pod: str) -> None:

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trimtab.protocol import Level, Report, State
+from trimtab_operator.api import variables
 from trimtab_operator.api.base import Mode
 from trimtab_operator.policy import bench, retries
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.retries import Charge
-from trimtab_operator.policy.snapshot import Blame, Problem
+from trimtab_operator.policy.snapshot import Blame, Ending, PodView, Problem
 from trimtab_operator.policy.wording import count
 
 DISLIKE_SECONDS = 3600.0
+_WITHHELD = "The container's last output is left out, since it may hold a secret."
 _AVOID_SECONDS = {
     Blame.NODE: 120.0,  # by then Kubernetes has tainted a dead node itself
     Blame.HARDWARE: 3600.0,
@@ -85,7 +87,8 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
             return loss("NodeFaulty", f"ended on a faulty node: {node.fault}", Blame.HARDWARE)
         alive = liveness.heard(pod) and not view.exited
         found = loss(ending.problem.reason, ending.problem.message, ending.blame, alive)
-        return replace(found, charge=Charge(ending.problem, pod, traceback=ending.detail))
+        detail = _WITHHELD if ending.detail and _may_leak(draft, view, ending) else ending.detail
+        return replace(found, charge=Charge(ending.problem, pod, traceback=detail))
     if view.revision != draft.spec.revision:
         return loss("SpecChanged", "was made from an earlier spec", Blame.INFRASTRUCTURE, True)
     if report and report.state is State.STUCK:
@@ -98,6 +101,14 @@ def _check(draft: Draft, liveness: Liveness, pod: str) -> Loss | None:
         witness = "its node is down" if node.down else "its peers are waiting"
         return loss("NodeSilent", f"is silent, and {witness}", Blame.NODE)
     return None
+
+
+def _may_leak(draft: Draft, view: PodView, ending: Ending) -> bool:
+    """No agent has masked a container's last output. What an earlier spec held is not known."""
+    containers = [draft.spec.trainer]
+    if ending.problem.reason == "InitContainerFailed":
+        containers = draft.spec.template["spec"].get("initContainers") or []
+    return view.revision != draft.spec.revision or any(map(variables.has_secrets, containers))
 
 
 def _must_leave(draft: Draft, pod: str) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from trimtab.agent import masking
 from trimtab.protocol import MAX_WORKERS, AgentConfig, encode
 from trimtab.protocol.interpreters import is_python
 
@@ -185,7 +186,7 @@ def _runner(options: dict[str, Any], python: str) -> list[str]:
 
 def _one_line(text: str) -> str:
     """The operator takes the last line of the agent's log for the cause."""
-    return " ".join(text.split())[:_COMPLAINT_CHARS]
+    return masking.head(" ".join(text.split()), _COMPLAINT_CHARS)
 
 
 def _interpreter_of(script: str) -> str:

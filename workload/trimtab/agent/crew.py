@@ -15,6 +15,7 @@ from typing import Any
 from trimtab.agent import environment, failures, messages, processes
 from trimtab.agent.attempt import Attempt
 from trimtab.agent.command import CommandError, Program
+from trimtab.agent.masking import Secrets
 from trimtab.agent.messages import (
     Activity,
     Beat,
@@ -50,9 +51,14 @@ class LauncherError(RuntimeError):
 
 class Crew:
     def __init__(
-        self, program: Program, on_change: Callable[[], None], on_beat: Callable[[Beat], None]
+        self,
+        program: Program,
+        secrets: Secrets,
+        on_change: Callable[[], None],
+        on_beat: Callable[[Beat], None],
     ) -> None:
         self._program, self._on_change, self._on_beat = program, on_change, on_beat
+        self._secrets = secrets
         self._launcher_pid: int | None = None
         self._launcher: asyncio.StreamWriter | None = None
         self._spawner: asyncio.StreamWriter | None = None  # the launcher that has the workers
@@ -166,7 +172,7 @@ class Crew:
                     self.attempt.team.hear(message, send)
                     self._on_beat(message)
                 elif self.attempt:
-                    self.attempt.note(message)
+                    self.attempt.note(self._secrets.mask_fields(message))  # before it is cut
                     self.fatal = self.fatal or self.attempt.fatal
                 if isinstance(message, Spawned) and message.ranks and self.attempt:
                     self._spawner = writer

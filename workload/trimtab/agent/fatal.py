@@ -9,6 +9,7 @@ import time
 import traceback
 
 from trimtab.agent import messages
+from trimtab.agent.masking import head, tail
 from trimtab.protocol import MAX_FAILURE_CHARS
 
 _CLEAN_UP_SECONDS = 60.0  # a script that runs on for longer has got over the error
@@ -43,10 +44,9 @@ def explains(ending: BaseException | None) -> bool:
 
 def tell(certain: bool = True) -> None:
     plan, rank = int(os.environ[messages.PLAN_VARIABLE]), int(os.environ.get("RANK", 0))
-    summary, text = str(_latest), "".join(traceback.format_exception(_latest))
-    messages.tell(
-        messages.Doomed(plan, rank, summary[:MAX_FAILURE_CHARS], text[-MAX_FAILURE_CHARS:], certain)
-    )
+    summary = head(str(_latest), MAX_FAILURE_CHARS)
+    text = tail("".join(traceback.format_exception(_latest)), MAX_FAILURE_CHARS)
+    messages.tell(messages.Doomed(plan, rank, summary, text, certain))
 
 
 def _tell_at_exit() -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from trimtab import protocol
 from trimtab.agent.account import Account
+from trimtab.agent.masking import Secrets
 from trimtab.protocol import AgentConfig, Hello, Plan, ProtocolError, Report
 from trimtab.protocol.ledger import Receipt
 from trimtab.protocol.probe import Assignment
@@ -43,6 +44,7 @@ class Link:
             Assignment: on_assignment,
             Receipt: account.settle,
         }
+        self._secrets = Secrets.of(config)
         self._changed = asyncio.Event()
         self._sent: Report | None = None  # on this connection
         self._measured = 0.0
@@ -98,13 +100,14 @@ class Link:
             writer.transport.abort()
 
     async def _keep_reporting(self, writer: asyncio.StreamWriter) -> None:
-        self._sent = None
+        self._sent = written = None
         with contextlib.suppress(OSError):  # the reader meets the same error
             while not writer.is_closing():  # before 3.12, wait_for can drop a cancellation
                 self._changed.clear()
                 report = self._next_report()
-                writer.write(line := protocol.encode(report, since=self._sent))
-                self._sent = report
+                masked = self._secrets.mask_fields(report)
+                writer.write(line := protocol.encode(masked, since=written))
+                self._sent, written = report, masked
                 await writer.drain()
                 await asyncio.sleep(_REPORT_SPACING_SECONDS * protocol.cost(line))
                 with contextlib.suppress(asyncio.TimeoutError):

@@ -6,9 +6,11 @@ import contextlib
 import os
 import re
 
+from trimtab.agent import masking
 from trimtab.protocol import MAX_FAILURE_CHARS
 
 _LONGEST_LINE = 64 * 1024
+_TAIL_BYTES = 4 * (MAX_FAILURE_CHARS + 1)  # more than `tail` keeps, so that it marks the cut
 _MARKED = re.compile(rb"\[(rank \d+|trimtab)\] ")  # by a launcher further down, under a wrapper
 
 
@@ -29,7 +31,7 @@ class MarkedStream:
 
     @property
     def tail(self) -> str:
-        return self._tail.decode(errors="replace")
+        return masking.tail(self._tail.decode(errors="replace"), MAX_FAILURE_CHARS)
 
     def copy(self) -> None:
         """Copy what has arrived. One read empties a pipe."""
@@ -38,7 +40,7 @@ class MarkedStream:
         except BlockingIOError:
             return
         self.ended = not data
-        self._tail = (self._tail + data)[-MAX_FAILURE_CHARS:]
+        self._tail = (self._tail + data)[-_TAIL_BYTES:]
         # Progress bars end their lines with a carriage return; `splitlines` takes those too.
         lines = (self._partial + data).splitlines(keepends=True)
         self._partial = b""

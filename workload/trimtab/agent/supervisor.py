@@ -14,6 +14,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from trimtab import protocol
 from trimtab.agent import command, environment, overlap, ports, progress
@@ -21,6 +22,7 @@ from trimtab.agent.account import Account
 from trimtab.agent.command import CommandError, Program
 from trimtab.agent.crew import Crew, LauncherError
 from trimtab.agent.link import Link
+from trimtab.agent.masking import Secrets
 from trimtab.agent.messages import SOCKET_VARIABLE, Start
 from trimtab.agent.preflight import Preflight
 from trimtab.agent.vitals.monitor import Monitor
@@ -41,7 +43,7 @@ class Supervisor:
         self._account = Account(pod, program.processes)
         self._link = Link(config, self._report, self._receive, self._probe, self._account)
         self._preflight = Preflight(config.job, address, self._changed)
-        self._crew = Crew(program, self._changed, self._account.hear)
+        self._crew = Crew(program, Secrets.of(config), self._changed, self._account.hear)
         self._monitor = Monitor(address, config.gpus, program.processes, self._changed)
         self._port = ports.reserve(address)
         self._newest = self._applied = Plan(0)
@@ -192,11 +194,20 @@ def main(arguments: Sequence[str]) -> int:
     config = environment.read_config()
     environment.export_width(config)
     pod, address = os.environ[protocol.POD_VARIABLE], os.environ[protocol.ADDRESS_VARIABLE]
+    _leave_message(config, "See the pod's log.")
     try:
         with tempfile.TemporaryDirectory(prefix="trimtab-", dir=config.scratch) as scratch:
             os.environ[SOCKET_VARIABLE] = os.path.join(scratch, "agent")
             program = command.parse(arguments, config)
             return asyncio.run(Supervisor(config, pod, address, program).run())
     except (CommandError, LauncherError) as error:
-        log.error("%s", error)
+        log.error("%s", cause := Secrets.of(config).mask(str(error)))  # the operator reads it
+        _leave_message(config, cause)
         return protocol.EXIT_BAD_COMMAND if isinstance(error, CommandError) else 1
+
+
+def _leave_message(config: AgentConfig, message: str) -> None:
+    """In place of the end of the log, which the kubelet would copy to the pod's status."""
+    if config.termination_log:
+        with contextlib.suppress(OSError):
+            Path(config.termination_log).write_text(message, errors="replace")

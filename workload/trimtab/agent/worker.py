@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from trimtab.agent import fatal, messages
+from trimtab.agent.masking import head, tail
 from trimtab.protocol import MAX_FAILURE_CHARS, encode
 
 _running = False
@@ -50,7 +51,8 @@ def main(arguments: Sequence[str]) -> NoReturn:
         if code and os.getpid() == pid:  # and not a fork that the script made
             if fatal.explains(ending):
                 fatal.tell()
-            messages.tell(messages.Exiting(plan, rank, code, _reason(ending)[-MAX_FAILURE_CHARS:]))
+            reason = tail(_reason(ending), MAX_FAILURE_CHARS)
+            messages.tell(messages.Exiting(plan, rank, code, reason))
         raise
     except Exception as error:
         error.with_traceback(_without_own_frames(error.__traceback__))
@@ -59,7 +61,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
             summary = "".join(traceback.format_exception_only(error))
             text = "".join(traceback.format_exception(error))
             raised = messages.Raised(
-                plan, rank, summary[:MAX_FAILURE_CHARS], text[-MAX_FAILURE_CHARS:]
+                plan, rank, head(summary, MAX_FAILURE_CHARS), tail(text, MAX_FAILURE_CHARS)
             )
             messages.tell(raised)
         sys.excepthook(type(error), error, error.__traceback__)

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from trimtab.agent.masking import head, tail
 from trimtab.checkpoint.interval import automatic_interval
 from trimtab.protocol import MAX_RESUMES, Knobs, Resume, Saves
 
@@ -61,7 +62,7 @@ class Logbook:
     def note_resume(self, step: int, path: str, *, asked: bool = False, note: str = "") -> None:
         """For the rank that reports `saves`, once for each load. Status gets a decision."""
         log.warning("Resuming from step %d, in %s%s", step, path, note and f": {note}")
-        path, note = path[-_MAX_REASON_CHARS:], note[:_MAX_REASON_CHARS]
+        path, note = tail(path, _MAX_REASON_CHARS), head(note, _MAX_REASON_CHARS)
         _resumes.append(Resume(secrets.randbits(31), step, path, asked, note))
         self.note(resumes=tuple(_resumes))
 
@@ -83,7 +84,7 @@ class Logbook:
         def on_skip(reason: str) -> None:
             log.warning("Passing over a checkpoint: %s", reason)
             reasons.append(reason)
-            self.note(skipped="; ".join(reasons)[:_MAX_REASON_CHARS])
+            self.note(skipped=head("; ".join(reasons), _MAX_REASON_CHARS))
 
         return on_skip
 
@@ -94,4 +95,4 @@ def warn_of_nowhere_to_save() -> None:
 
 
 def describe(error: Exception) -> str:
-    return (str(error) or type(error).__name__)[:_MAX_REASON_CHARS]
+    return head(str(error) or type(error).__name__, _MAX_REASON_CHARS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from trimtab.agent.masking import head
 from trimtab.protocol.probe import GPU_SECONDS, MAX_GPUS, Gpu
 
 _SCRIPT = Path(__file__).with_name("matmul.py")
@@ -26,7 +28,9 @@ def test(count: int, limit_seconds: float = GPU_SECONDS) -> tuple[tuple[Gpu, ...
     for line in lines:
         with contextlib.suppress(ValueError, TypeError):  # libraries print too
             gpu = Gpu(**json.loads(line))
-            found[gpu.index] = gpu
+            found[gpu.index] = dataclasses.replace(
+                gpu, error=gpu.error and head(gpu.error, _ERROR_CHARS)
+            )
     # A GPU is announced before its test, so the one that has no result is the one that ended it.
     tried = tuple(
         gpu if gpu.flops or gpu.error else Gpu(gpu.index, gpu.model, error=ending)
@@ -52,4 +56,4 @@ def _run(command: list[str], limit_seconds: float) -> tuple[list[str], str | Non
         last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
     if code is None:
         return lines, f"the test did not end within {limit_seconds:g} s"
-    return lines, f"the test exited with {code}: {last}"[:_ERROR_CHARS] if code else None
+    return lines, head(f"the test exited with {code}: {last}", _ERROR_CHARS) if code else None

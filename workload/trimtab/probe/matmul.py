@@ -51,7 +51,7 @@ def main(count: int) -> None:
         try:
             flops, wrong = multiply(torch.device("cuda", index))
         except RuntimeError as error:
-            _say(index=index, model=model, error=str(error).partition("\n")[0][:200] or "an error")
+            _say(index=index, model=model, error=str(error).partition("\n")[0] or "an error")
         else:
             _say(index=index, model=model, flops=flops, wrong=wrong)
 
