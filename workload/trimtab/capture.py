@@ -72,6 +72,12 @@ class Skeleton:
     requires_grad: dict[str, bool]
     cursor: Cursor | None = None  # format 1 has none
 
+    @property
+    def buffers(self) -> set[str]:
+        """The names of the model's state that are no parameters."""
+        tied = {name.removeprefix("model.") for name in self.ties}
+        return set(self.tree["model"]) - set(self.requires_grad) - tied
+
     def encode(self) -> bytes:
         specs = {name: tuple(spec) for name, spec in self.specs.items()}
         cursor = self.cursor and vars(self.cursor)

@@ -1,4 +1,4 @@
-"""Capture the script's model, optimizer and extras, and restore them from another's capture.
+"""Capture the script's model, optimizers and extras, and restore them from another's capture.
 
 Peers and checkpoints both move a state in three steps: the receiver calls `prepare` with the
 donor's skeleton, fills the tensors that it gets, and calls `adopt`. Nothing here communicates.
@@ -6,21 +6,26 @@ donor's skeleton, fills the tensors that it gets, and calls `adopt`. Nothing her
 
 from __future__ import annotations
 
+import functools
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from trimtab.capture import HOLE, Capture, Skeleton, Slice, Spec, TreePath, dotted, map_leaves
 from trimtab.data.cursor import Cursor
+from trimtab.drift import Fingerprint
+from trimtab.optimizers import OTHERS, Optimizers, parameters_of, rekey
 from trimtab.spans import Stripes
 
 _EXTRA = "._extra_state"  # in the names of what modules' `get_extra_state` returns
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_NO_DATA = Cursor(length=1, shuffle=False, seed=0, global_batch_size=1)
 
 
 class StateError(ValueError):
@@ -36,22 +41,41 @@ class TrainingState:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         extras: Mapping[str, Stateful],
         stripes: Callable[[], Mapping[Tensor, Stripes]] = dict,
         *,
-        cursor: Cursor = Cursor(1, False, 0, 1),  # noqa: B008
+        cursor: Cursor = _NO_DATA,
     ) -> None:
         """`stripes` tells which parameters are tensor-parallel shards at the moment."""
         self.step = 0  # steps committed
         self.cursor = cursor
         self._parameter_stripes = stripes
-        self._model, self._optimizer, self._extras = _unwrap(model), optimizer, dict(extras)
-        for name, extra in self._extras.items():
+        self._model, self.optimizers = _unwrap(model), Optimizers(optimizer)
+        self.extras = dict(extras)
+        for name, extra in self.extras.items():
             for method in ("state_dict", "load_state_dict"):
                 if not callable(getattr(extra, method, None)):
                     raise StateError(f"state[{name!r}], a {type(extra).__name__}, has no {method}")
-        self._survey()
+        skeleton, _ = self._survey()
+        self._buffers = skeleton.buffers
+        # Kept, since between passes FSDP2 may show other parameters in the place of its shards.
+        self._weights = self._parameters()
+
+    def advance(self) -> int:
+        """Count one more step, and return the count."""
+        self.step, self.cursor = self.step + 1, self.cursor.advanced()
+        return self.step
+
+    def fingerprint(self) -> Fingerprint:
+        """Of what must be the same on every worker."""
+        groups, shards = self.optimizers.param_groups, self._parameter_stripes()
+        values = {
+            **{f"the learning rate of group {n}": each.get("lr") for n, each in enumerate(groups)},
+            **{f"state[{name!r}]": extra.state_dict() for name, extra in self.extras.items()},
+            **{f"model.{name}": each for name, each in self._weights.items() if each not in shards},
+        }
+        return Fingerprint(self.step, values, self._buffers)
 
     def capture(self) -> Capture:
         (skeleton, tensors), stripes = self._survey(), self._stripes()
@@ -91,7 +115,7 @@ class TrainingState:
         for name, parameter in self._parameters().items():
             parameter.requires_grad_(theirs.requires_grad[name])
         self._load_optimizer(tree["optimizer"])
-        for name, extra in self._extras.items():
+        for name, extra in self.extras.items():
             extra.load_state_dict(tree["extras"][name])
         self.step, self.cursor = capture.step, self.cursor.resumed(capture.cursor, capture.step)
 
@@ -108,14 +132,14 @@ class TrainingState:
         return {
             tensor: stripes
             for parameter, stripes in self._parameter_stripes().items()
-            for tensor in (parameter, *self._optimizer.state.get(parameter, {}).values())
+            for tensor in (parameter, *self.optimizers.state_of(parameter).values())
             if isinstance(tensor, Tensor) and tensor.shape == parameter.shape
         }
 
     def _optimized(self) -> list[str]:
         """The names of the optimizer's parameters, in the order by which it numbers them."""
         names = {id(parameter): name for name, parameter in self._parameters().items()}
-        parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
+        parameters = parameters_of(self.optimizers)
         for parameter in parameters:
             if id(parameter) not in names:
                 raise StateError(
@@ -128,8 +152,8 @@ class TrainingState:
         weights = self._model.state_dict(keep_vars=True)  # first: it makes FSDP2 reshard
         tree = {
             "model": {_plain(key): value for key, value in weights.items()},
-            "optimizer": _rekey(self._optimizer.state_dict(), dict(enumerate(self._optimized()))),
-            "extras": {name: extra.state_dict() for name, extra in self._extras.items()},
+            "optimizer": rekey(self.optimizers.state_dict(), dict(enumerate(self._optimized()))),
+            "extras": {name: extra.state_dict() for name, extra in self.extras.items()},
             "step": self.step,
         }
         tensors: dict[str, Tensor] = {}
@@ -167,14 +191,25 @@ class TrainingState:
             if name in tensors and (ours.specs[name][:2] == (spec.dtype, spec.shape))
         }
         patterns, parameters = dict(live), self._parameters()
+        names = {parameter: name for name, parameter in parameters.items()}
 
-        def follow_parameter(path: TreePath, leaf: Any) -> None:
-            if leaf is HOLE and (parameter := parameters.get(str(path[2]))) is not None:
-                name, spec = dotted(path), ours.specs.get(f"model.{path[2]}")
-                if parameter.ndim and theirs.specs[name].shape == (spec or parameter).shape:
-                    patterns.setdefault(name, parameter)
+        def follow(parameter: Tensor, path: TreePath, leaf: Any) -> None:
+            name, spec = dotted(path), ours.specs.get(f"model.{names.get(parameter)}")
+            alike = leaf is HOLE and theirs.specs[name].shape == (spec or parameter).shape
+            if alike and parameter.ndim:
+                patterns.setdefault(name, parameter)
 
-        map_leaves(follow_parameter, theirs.tree["optimizer"]["state"], ("optimizer", "state"))
+        # An optimizer's state is laid out like its parameter, also where state= holds one.
+        states: list[tuple[TreePath, Any, Mapping[Any, Tensor]]]
+        states = [(("optimizer",), theirs.tree["optimizer"], parameters)]
+        for name, extra in self.extras.items():
+            if isinstance(extra, Optimizer):
+                numbered = dict(enumerate(parameters_of(extra)))
+                states.append((("extras", name), theirs.tree["extras"][name], numbered))
+        for path, saved, owners in states:
+            for key in saved["state"].keys() & owners.keys():
+                change = functools.partial(follow, owners[key])
+                map_leaves(change, saved["state"][key], (*path, "state", str(key)))
         return theirs, live, patterns
 
     def _allocate(self, spec: Spec, pattern: Tensor | None) -> Tensor:
@@ -184,13 +219,13 @@ class TrainingState:
         return torch.empty(spec.shape, dtype=spec.dtype, device=device)
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
-        numbered = _rekey(saved, {name: number for number, name in enumerate(self._optimized())})
+        numbered = rekey(saved, {name: number for number, name in enumerate(self._optimized())})
         for group in numbered["param_groups"]:
             group["params"].sort()  # torch pairs them with its own by position
-        self._optimizer.load_state_dict(numbered)
+        self.optimizers.load_state_dict(numbered)
         # That cast the state to each parameter's dtype, so it would no longer equal the donor's.
         for name, parameter in self._parameters().items():
-            loaded = self._optimizer.state.get(parameter, {})
+            loaded = self.optimizers.state_of(parameter)
             loaded.update({k: v for k, v in saved["state"].get(name, {}).items() if k in loaded})
 
 
@@ -204,20 +239,10 @@ def _plain(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _rekey(optimizer: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
-    """An optimizer's state_dict, with names for its parameters' numbers or the reverse."""
-    state = {keys.get(key, key): value for key, value in optimizer["state"].items() if value != {}}
-    order = [key for key in keys.values() if key in state]  # not that of their first gradients
-    groups = [
-        group | {"params": [keys[key] for key in group["params"]]}
-        for group in optimizer["param_groups"]
-    ]
-    return optimizer | {"state": dict.fromkeys(order) | state, "param_groups": groups}
-
-
 def _outline(skeleton: Skeleton) -> dict[str, str]:
     """What two workers must have in common for one to take the other's state."""
     outline = {f"state[{name!r}]": "present" for name in skeleton.tree["extras"]}
+    outline["the number of optimizers"] = str(len(skeleton.tree["optimizer"].get(OTHERS, [()])))
     for key in skeleton.tree["model"]:
         name = f"model.{key}"
         if name in skeleton.ties:

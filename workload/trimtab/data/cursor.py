@@ -20,8 +20,17 @@ class Cursor:
     micro_batch_size: int | None = None
     # As the run found:
     replicas: int = 0  # at the job's full size; 0 until that is known
+    coupled: bool = False  # something was seen to couple the samples of a micro-batch
     common_generators: tuple[str, ...] = ()  # those that the script seeded alike on all ranks
     position: int = 0  # the next step's first sample, in `order`'s endless stream
+
+    @classmethod
+    def start(
+        cls, length: int, shuffle: bool, seed: int, batch_size: int, micro_batch_size: int | None
+    ) -> Cursor:
+        """From a script's arguments, which may be numpy's numbers."""
+        size = None if micro_batch_size is None else int(micro_batch_size)
+        return cls(length, bool(shuffle), int(seed), int(batch_size), size)
 
     @property
     def order(self) -> Order:
@@ -43,9 +52,11 @@ class Cursor:
         if saved.order != self.order:
             position = -(-position // saved.length) * self.length
         sizes = {(each.global_batch_size, each.micro_batch_size) for each in (self, saved)}
+        cuts = saved if len(sizes) == 1 else self
         return dataclasses.replace(
             self,
-            replicas=saved.replicas if len(sizes) == 1 else self.replicas,
+            replicas=cuts.replicas,
+            coupled=cuts.coupled,
             common_generators=saved.common_generators,
             position=position,
         )

@@ -6,8 +6,10 @@ draw does not depend on which process makes it, or on what that process has done
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
+import zlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -38,6 +40,15 @@ def restore(saved: dict[str, Any], device: torch.device = _CPU) -> None:
     generators = _generators(device)
     for name, state in saved.items():
         generators[name].set_state(state)
+
+
+def fingerprints() -> dict[str, int]:
+    """Of the host's generators, by name: equal where two processes have the same state.
+
+    torch's is its seed, since on the CPU a rank's own work, such as making shards, draws from it.
+    """
+    digests = {name: zlib.crc32(pickle.dumps(state)) for name, state in states().items()}
+    return digests | {"torch": torch.initial_seed()}
 
 
 def _generators(device: torch.device) -> dict[str, _Generator]:

@@ -1,4 +1,7 @@
-"""Share the global batch among replicas by their speed. Pure, so that all ranks decide alike."""
+"""Share the global batch among replicas by their speed. Pure, so that all ranks decide alike.
+
+Shares are counted in whole micro-batches, or in samples where those are independent.
+"""
 
 from __future__ import annotations
 
@@ -57,9 +60,10 @@ class Balance:
 
 
 def allocate(total: int, costs: Sequence[float]) -> list[int]:
-    """The shares with which the slowest ends soonest. Each gets a sample, to be measured by."""
+    """The shares with which the slowest ends soonest. Each gets some, to be measured by."""
     if total <= len(costs) or not costs:
-        return [int(index < total) for index in range(len(costs))]
+        quickest = set(sorted(range(len(costs)), key=costs.__getitem__)[:total])
+        return [int(index in quickest) for index in range(len(costs))]
     spare, speed = total - 2 * len(costs), sum(1 / cost for cost in costs)
     shares = [max(1, int(spare / cost / speed)) for cost in costs]  # safely below the answer
     ends = [((shares[index] + 1) * cost, index) for index, cost in enumerate(costs)]

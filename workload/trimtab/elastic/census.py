@@ -69,6 +69,11 @@ class Census:
         return all(each.done or each.witnessed < last for each in self.entries)
 
     @property
+    def witnesses(self) -> list[int]:
+        """The holders whose scripts saw their step committed, and ran what follows a commit."""
+        return [r for r in self.holders if self.entries[r].witnessed == self.entries[r].step]
+
+    @property
     def proposal(self) -> list[int]:
         return [sum(each) for each in zip(*(e.proposal for e in self.entries), strict=True)]
 
@@ -96,7 +101,7 @@ def take(
     if own.data != census.entries[next(iter(census.holders), 0)].data:
         raise ValueError(
             "workers disagree about the dataset's length, or about global_batch_size, shuffle, "
-            "seed or splits"
+            "seed, micro_batch_size, independent_samples or splits"
         )
     if checkpoints and group.size > 1 and any(each.newcomer for each in census.entries):
         _check_shared_storage(group, checkpoints, census.entries[0].nonce)
@@ -106,8 +111,12 @@ def take(
         own = dataclasses.replace(own, saved_step=_NO_STATE if saved is None else saved)
         census = _count(group, own, replica)
     _refuse_false_ends(census, own)
-    if 0 < len(holders := census.holders) < group.size:
-        transfer.copy_state(group, replica, holders, census.entries[holders[0]].lineage)
+    sources = holders = census.holders
+    if replica.sharding.parts and census.aligned:
+        # A census inside `evaluate` gave out the state before the scripts had finished that step.
+        sources = census.witnesses or holders
+    if 0 < len(sources) < group.size:
+        transfer.copy_state(group, replica, holders, sources, census.entries[holders[0]].lineage)
     return census
 
 

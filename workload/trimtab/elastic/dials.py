@@ -12,13 +12,14 @@ from torch.utils.checkpoint import CheckpointError
 from trimtab.data.loader import Loader
 from trimtab.elastic.recomputing import Impure, Recomputation
 from trimtab.elastic.replica import Replica
-from trimtab.protocol.tuning import Profile, Settings
+from trimtab.protocol import Knobs
+from trimtab.protocol.tuning import Profile
 from trimtab.tuning.dials import RECOMPUTATION, Dials
 
 
 class ElasticDials(Dials):
-    def __init__(self, replica: Replica, loader: Loader) -> None:
-        super().__init__(replica.model, loader, None)
+    def __init__(self, replica: Replica, loader: Loader, independent_samples: bool) -> None:
+        super().__init__(replica.model, loader, replica.state, independent_samples)
         sharding, self._gradients = replica.sharding, replica.gradients
         self._blocks = Recomputation(replica.model, sharding.lockstep if sharding.parts else None)
         self._recomputes = self._blocks.by_script
@@ -31,10 +32,10 @@ class ElasticDials(Dials):
         asked, too_large = super().micro_batch_size, self._too_large.get(self._recomputes, math.inf)
         return asked if asked < too_large else math.ceil(too_large / 2)
 
-    def propose(self, settings: Settings | None) -> list[int]:
+    def propose(self, knobs: Knobs | None) -> list[int]:
         if not self._blocks.possible:
             self._objections.add(RECOMPUTATION)
-        return super().propose(settings)
+        return super().propose(knobs)
 
     def apply(self) -> bool:
         if new := super().apply():

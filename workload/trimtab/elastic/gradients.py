@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.comm.group import Group
+from trimtab.elastic.placeholders import SHARDED, UNSUMMED, Placeholder
+from trimtab.errors import Fatal
 from trimtab.parallel.exchange import Exchange
 from trimtab.parallel.part import Part
 from trimtab.parallel.sharding import Sharding
@@ -33,6 +35,8 @@ class _Bucket:
         if parameters[0] in parts:
             pairs = zip(parameters, self.views, strict=True)
             self.exchange = Exchange((view, parts[p], parts[p].cuts[p]) for p, view in pairs)
+        remedy = SHARDED if self.exchange else UNSUMMED
+        self.placeholders = [Placeholder(each, remedy) for each in parameters]
         self.used = [False] * len(parameters)
         self.awaited = set(range(len(parameters)))
         self.sent = False
@@ -45,7 +49,7 @@ class _Bucket:
 
 
 class Gradients:
-    """From `begin` until `publish`, the gradients are this object's; the script must leave them."""
+    """From `begin` until `publish` the gradients are in buckets, and out of the script's reach."""
 
     def __init__(self, model: nn.Module, sharding: Sharding) -> None:
         self._parameters = list(model.parameters())
@@ -67,6 +71,11 @@ class Gradients:
     def bucket_mib(self) -> int:
         return self._bucket_mib or max(_BUCKET_BYTES // _MIB, 1)
 
+    @property
+    def summing(self) -> bool:
+        """Whether a step is under way, whose sums no other collective may come between."""
+        return self._group is not None
+
     def resize(self, bucket_mib: int | None) -> None:
         """Between steps, and on all ranks alike, or their buckets would not pair up."""
         if bucket_mib != self._bucket_mib:
@@ -76,12 +85,29 @@ class Gradients:
         if (layout := self._survey()) != self._layout:  # layers may be frozen or thawed
             self._build()
             self._layout = layout
-        for parameter in self._parameters:
-            parameter.grad = None
+        self.clear()
         for bucket in self._buckets:
             bucket.used = [False] * len(bucket.parameters)
             bucket.awaited, bucket.sent = set(range(len(bucket.parameters))), False
         self._group, self._next, self.spoilt = group, 0, False
+
+    def clear(self) -> None:
+        """Before a pass, in which a script may still call `zero_grad` to no harm."""
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def cover(self) -> None:
+        """After a pass: from now on, a script that touches a gradient is told what to do."""
+        for bucket in self._buckets:
+            for parameter, placeholder in zip(bucket.parameters, bucket.placeholders, strict=True):
+                parameter.grad = placeholder
+
+    def require_covered(self, shards_only: bool = False) -> None:
+        """To replace a gradient is the one change that a placeholder cannot refuse."""
+        for bucket in self._buckets:
+            for parameter, placeholder in zip(bucket.parameters, bucket.placeholders, strict=True):
+                if parameter.grad is not placeholder and (bucket.exchange or not shards_only):
+                    raise Fatal(f"a gradient was cleared or replaced, but {placeholder.remedy}")
 
     def backward(
         self, loss: Tensor, last: bool, square: Callable[[list[Tensor]], Tensor] | None = None
@@ -120,18 +146,35 @@ class Gradients:
         """Shards are about to move, and can use the memory."""
         for hook in self._hooks:
             hook.remove()
-        for parameter in self._parameters:
-            parameter.grad = None
+        self.clear()
         self._layout, self._buckets, self._hooks = [], [], []
 
-    def publish(self, used: Sequence[bool], factor: float) -> None:
+    def publish(self, used: Sequence[bool], factor: float, shards: bool = True) -> None:
         """A parameter that no rank used gets no gradient, so that the optimizer passes it over."""
         flags = iter(used)
         for bucket in self._buckets:
             if factor != 1:
                 bucket.flat.mul_(factor)
+            for index, parameter in enumerate(bucket.parameters):
+                parameter.grad = bucket.views[index] if next(flags) else None
+                if bucket.exchange and not shards:
+                    parameter.grad = bucket.placeholders[index]
+
+    @torch.no_grad()
+    def take_edits(self, used: Sequence[bool]) -> list[bool]:
+        """After `publish` without shards: take in what the script has put in `.grad`.
+
+        Returns which parameters have a gradient now.
+        """
+        self.require_covered(shards_only=True)
+        flags, present = iter(used), []
+        for bucket in self._buckets:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
-                parameter.grad = view if next(flags) else None
+                was_used, gradient = next(flags), parameter.grad
+                present.append(was_used if bucket.exchange else gradient is not None)
+                if not bucket.exchange and gradient is not view:
+                    view.zero_() if gradient is None else view.copy_(gradient)
+        return present
 
     def _survey(self) -> list[tuple[bool, torch.dtype]]:
         return [(each.requires_grad, each.dtype) for each in self._parameters]
@@ -166,7 +209,7 @@ class Gradients:
         view = bucket.views[index]
         if parameter.grad is not view:
             (view.add_ if bucket.used[index] else view.copy_)(parameter.grad)
-            parameter.grad = view  # later passes accumulate here
+            parameter.grad = view
         bucket.used[index] = True
         if self._last_pass and self._overlap:
             bucket.awaited.discard(index)

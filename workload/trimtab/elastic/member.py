@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import signal
 import sys
 import time
@@ -16,13 +17,12 @@ from torch import Tensor
 from trimtab.agent import worker
 from trimtab.checkpoint.logbook import warn_of_nowhere_to_save
 from trimtab.comm.group import Group, Interrupted
-from trimtab.data import order
 from trimtab.elastic import census, placing, vote
-from trimtab.elastic.balance import Balance
 from trimtab.elastic.dials import ElasticDials
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.saving import Saver, new_nonce
 from trimtab.elastic.seating import Seating
+from trimtab.elastic.shares import Shares
 from trimtab.elastic.vote import Ballot, Tally, Work
 from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
@@ -37,7 +37,6 @@ class Member:
         self, replica: Replica, dials: ElasticDials, data_digest: int, checkpoint_path: str | None
     ) -> None:
         self._replica, self._dials, self._data_digest = replica, dials, data_digest
-        self._batch_size = dials.loader.global_batch_size
         self.seating = Seating(replica.device, replica.sharding.width)
         self.session = session = self.seating.session
         self._saver = Saver(self.seating, replica, checkpoint_path)
@@ -49,7 +48,8 @@ class Member:
         self._agreed: Tally | None = None  # by the last commit, and not yet acted on
         self._census = census.Census()
         self._counted: Group | None = None  # the group of that census
-        self._balance, self._index = Balance(0, []), 0  # of this worker's replica
+        self._stepping: Group | None = None  # the last in which a step was offered
+        self.shares = Shares(dials, [], 0)
         self._seated = False  # it has not stood by since its last census
         self._joined = self._saved_for_sigterm = self._script_ended = False
         weights = sum(n // p.element_size() for p, n in replica.sharding.whole_bytes().items())
@@ -57,7 +57,7 @@ class Member:
         self.profiler = Profiler(
             session, replica.device, arithmetic, lambda: loader.meter, dials.describe
         )
-        dials.share = lambda: max(self._balance.shares, default=0)
+        dials.share = lambda: self.shares.largest
         replica.sharding.lockstep.waiting = self._waiting_for_replica
         if self.seating.elastic:
             session.announce(**replica.sharding.describe_device())
@@ -73,9 +73,9 @@ class Member:
         return self.seating.group
 
     @property
-    def share(self) -> range:
-        """The positions in the global batch that this worker's replica is to train on."""
-        return order.spans(0, self._balance.shares)[self._index]
+    def stepping_group(self) -> Group | None:
+        """The group, if all its scripts have reached the loop, and so make the same calls."""
+        return self._stepping if self._stepping is self.seating.group else None
 
     @property
     def unsettled(self) -> bool:
@@ -105,9 +105,18 @@ class Member:
             elif self.seating.paused:
                 self._wait_for_plan()
             else:
+                self._stepping = self.seating.group
                 return True
 
-    def vote(self, weight: float, loss: Tensor | float, began: float, redo: bool) -> Tally:
+    def apply_settings(self) -> None:
+        """Before each step."""
+        self._dials.apply()
+        self.shares.deal()
+        if (count := self._dials.count_whole()) != self.session.worker.micro_batches:
+            self.session.announce(micro_batches=count)
+
+    def vote(self, weight: float, loss: Tensor | float, began: float, own: Ballot) -> Tally:
+        """Every rank calls it. `own` has what only the step knows, and this adds the rest."""
         session, checkpoints, step = self.session, self._checkpoints, self._replica.state.step
         chief = checkpoints if self.group.rank == 0 else None
         plan = session.plan.number if self.seating.elastic else 0
@@ -118,16 +127,17 @@ class Member:
             self.group.await_device()
             seconds, square = time.monotonic() - began, gradients.owned_square()
         place = (peers.rank, peers.size) if peers else ()
-        work = Work(weight, loss, seconds, self._index, len(self._balance.shares), *place)
+        work = Work(weight, loss, seconds, self.shares.index, self.shares.replicas, *place)
         rewire = bool(peers and peers.broken)
         new_sigterm = session.terminated and not self._saved_for_sigterm
         pause, paused = self.profiler.pauses()
-        ballot = Ballot(
+        ballot = dataclasses.replace(
+            own,
             step=step,
             plan=plan,
             plan_squared=plan**2,
             square=square,
-            redo=redo or rewire or gradients.spoilt,
+            redo=own.redo or rewire or gradients.spoilt,
             rewire=rewire,
             leaving=session.terminated,
             halted=self.seating.halted,
@@ -151,12 +161,12 @@ class Member:
             self._census = dataclasses.replace(self._census, rewire=True)
         return tally
 
-    def commit(self, tally: Tally, factor: float) -> None:
-        self._replica.update(self.seating.plan.number, tally.used, factor)
+    def commit(self, tally: Tally) -> None:
+        self._replica.update(self.seating.plan.number, bool(tally.sums.skip))
         self.session.step = self._witnessed = self._replica.state.step
         self._agreed, self._calls = tally, 0
-        self.profiler.lap(self._balance.shares[self._index])
-        self._balance.observe(tally.seconds if tally.sums.balance else None)
+        self.profiler.lap(sum(map(len, self.shares.own)))
+        self.shares.observe(tally.seconds if tally.sums.balance else None)
         self.session.watch.enter(Phase.BETWEEN)
 
     def lose_group(self, cause: Interrupted) -> None:
@@ -201,7 +211,7 @@ class Member:
             yield
 
     def _propose(self, group: Group) -> list[int]:
-        return self._dials.propose(self.session.knobs.settings if group.rank == 0 else None)
+        return self._dials.propose(self.session.knobs if group.rank == 0 else None)
 
     def _carry_out_agreement(self) -> None:
         """Only now, so that what the script does after a commit is part of the state."""
@@ -223,6 +233,9 @@ class Member:
 
     def _take_census(self, group: Group, call: int) -> list[int]:
         replica, seating, session = self._replica, self.seating, self.session
+        if not replica.state.cursor.replicas:  # unless a checkpoint or a peer knows better
+            full = math.ceil(seating.full_size / replica.sharding.width)
+            replica.state.cursor = dataclasses.replace(replica.state.cursor, replicas=full)
         saved = self._checkpoints.saves().step if self._checkpoints else None
         at_end = replica.lineage is not None and replica.state.step == self._total
         own = census.Entry(
@@ -249,8 +262,8 @@ class Member:
         self._census, self._counted, self._seated = taken, group, True
         self._saver.reports = group.rank == 0
         widths = replica.sharding.effective_widths([len(ranks) for ranks in replicas])
-        self._balance = Balance(self._batch_size, widths)
-        self._index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
+        index = next((i for i, ranks in enumerate(replicas) if group.rank in ranks), 0)
+        self.shares = Shares(self._dials, widths, index)
         self._dials.adopt(taken.proposal)
         held = sum(p.numel() for part in replica.sharding.parts for p in part.cuts)
         self.profiler.stopwatch.reset(held)

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trimtab.data.cursor import Cursor
 from trimtab.elastic.gradients import Gradients
+from trimtab.elastic.rollback import Rollback
+from trimtab.errors import Fatal
 from trimtab.parallel.sharding import Sharding
+from trimtab.schedulers import Schedulers
 from trimtab.state import TrainingState
 
 
@@ -19,23 +24,24 @@ class Replica:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         extras: Mapping[str, Any],
         sharding: Sharding,
+        cursor: Cursor,
     ) -> None:
         self.model, self.sharding, self.device = model, sharding, sharding.device
         self.gradients = Gradients(model, sharding)
-        self.state = TrainingState(model, optimizer, extras, sharding.stripes)
+        self.state = TrainingState(model, optimizer, extras, sharding.stripes, cursor=cursor)
         # The Plan in which its step was committed; None while it is dirty or has no state. A step
         # that is done again in another group differs by rounding, so the step alone names no state.
         self.lineage: int | None = None
         self.pristine = True  # still as the script made it
-        self._optimizer = optimizer
-        self._schedulers = [
-            each
-            for each in extras.values()
-            if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
-        ]
+        self.schedulers, shards = Schedulers(extras), sharding.stripes()
+        self.rollback = Rollback(
+            {name: each for name, each in model.named_parameters() if each not in shards},
+            self.state.optimizers,
+            {name: each for name, each in extras.items() if name not in self.schedulers.members},
+        )
         self._buffer_slots = [
             (module, name)
             for module in model.modules()
@@ -48,7 +54,9 @@ class Replica:
     def changing(self, lineage: int) -> Iterator[None]:
         """If the block does not finish, the replica stays dirty, and donates to nobody."""
         self.lineage, self.pristine = None, False
+        self.rollback.forget()
         yield
+        self.schedulers.mark()
         self.lineage = lineage
 
     def release_shards(self) -> None:
@@ -60,13 +68,30 @@ class Replica:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def update(self, plan: int, used: Sequence[bool], factor: float) -> None:
+    def update(self, plan: int, skip: bool) -> None:
+        """End a step, whose gradients are in `.grad`. With `skip`, only the schedule moves on."""
+        self.rollback.learn()
         with self.changing(plan):
-            self.gradients.publish(used, factor)
-            self._optimizer.step()
-            for scheduler in self._schedulers:
-                scheduler.step()
-            self.state.step += 1
+            if not skip:
+                self.state.optimizers.step()
+            self.schedulers.step()
+            self.state.advance()
+
+    def watching_optimizers(self) -> contextlib.AbstractContextManager[object]:
+        """Refuse an optimizer's step that would be a second one, or would treat shards as whole."""
+
+        def check(optimizer: Optimizer, *_: Any) -> None:
+            if self.lineage is None:  # in `update`
+                return
+            if optimizer in self.state.optimizers:
+                raise Fatal("step.commit() steps the optimizer: remove the script's own call")
+            if self.sharding.is_stepped_by(optimizer):
+                raise Fatal(
+                    f"this {type(optimizer).__name__} has sharded weights, and would step each "
+                    "shard as if it were whole: pass join() a list of all the optimizers"
+                )
+
+        return register_optimizer_step_pre_hook(check)
 
     def keep_buffers(self) -> None:
         """A forward pass may change buffers, and one that is not committed must leave no trace."""

@@ -7,32 +7,35 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from trimtab import protocol
 from trimtab.agent import worker
-from trimtab.data import order
+from trimtab.data import generators, order
+from trimtab.data.cursor import Cursor
 from trimtab.data.loader import Loader
-from trimtab.elastic import errands
+from trimtab.elastic import errands, evaluation
 from trimtab.elastic.dials import ElasticDials
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
 from trimtab.elastic.step import Step, Workshop
 from trimtab.parallel.sharding import Sharding
 from trimtab.parallel.splits import Split, VocabularySplit
+from trimtab.schedulers import LeftBehind
 from trimtab.session.session import supervised
 from trimtab.session.watch import Phase
 from trimtab.tuning.profiler import Activity
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def join(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     dataset: Any,
     *,
     global_batch_size: int,
@@ -43,6 +46,7 @@ def join(
     micro_batch_size: int | None = None,
     num_workers: int = 0,
     checkpoint_path: str | os.PathLike[str] | None = None,
+    independent_samples: bool = False,
     tensor_parallel_size: int | None = None,
     splits: Sequence[Split | VocabularySplit] | None = None,
     init: Callable[[nn.Module], object] | None = None,
@@ -50,9 +54,13 @@ def join(
     """Become a worker of the job, and take on its state. A spare waits in here until it is needed.
 
     `model` is unwrapped and on its device, and `dataset` is map-style. `state` holds whatever else
-    has a `state_dict`; its learning-rate schedulers are stepped with the optimizer. A micro-batch
-    is by default a replica's share at the job's full size. A TrainingJob's `checkpoint.path` wins
-    over `checkpoint_path`, and its `tensorParallel.size` over `tensor_parallel_size`.
+    has a `state_dict`; its learning-rate schedulers are stepped with the optimizers. A
+    TrainingJob's `checkpoint.path` wins over `checkpoint_path`, and its `tensorParallel.size` over
+    `tensor_parallel_size`.
+
+    A step's micro-batches are each replica's share at the job's full size, split by
+    `micro_batch_size`. They move whole between workers, unless `independent_samples` says that the
+    loss is a mean over samples that do not affect each other.
 
     With tensor parallelism the model is sharded in place, by `splits` unless its family is known.
     A model on the meta device gets its values as from `torch.manual_seed(seed); model.apply(init)`.
@@ -61,7 +69,6 @@ def join(
     if micro_batch_size is not None:
         order.require_at_least(1, micro_batch_size=micro_batch_size)
     sharding = Sharding(model, optimizer, _width(tensor_parallel_size), splits, init, seed)
-    replica = Replica(model, optimizer, state or {}, sharding)
     # Before the group forms: the loader's processes must not inherit its sockets.
     loader = Loader(
         dataset,
@@ -70,15 +77,15 @@ def join(
         shuffle=shuffle,
         seed=seed,
         num_workers=num_workers,
-        device=replica.device,
+        device=sharding.device,
         tunable=supervised(),
     )
     parts = [(part.name, part.units) for part in sharding.parts]
-    digest = zlib.crc32(repr((len(dataset), global_batch_size, shuffle, seed, parts)).encode())
-    dials = ElasticDials(replica, loader)
+    cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
+    digest = zlib.crc32(repr((cursor, bool(independent_samples), parts)).encode())
+    replica = Replica(model, optimizer, state or {}, sharding, cursor)
+    dials = ElasticDials(replica, loader, independent_samples)
     member = Member(replica, dials, digest, os.fspath(checkpoint_path) if checkpoint_path else None)
-    replicas = math.ceil(member.seating.full_size / sharding.width)
-    dials.own_micro_batch = micro_batch_size or math.ceil(global_batch_size / replicas)
     member.session.watch.enter(Phase.START)
     return Run(Workshop(replica, member, loader, global_batch_size, dials))
 
@@ -90,6 +97,7 @@ class Run:
         self._shop = workshop
         self._session = workshop.member.session
         self._stepped_in: int | None = None  # the Plan of this process's last commit
+        self._left_behind: LeftBehind | None = None
 
     @property
     def is_leader(self) -> bool:
@@ -97,47 +105,47 @@ class Run:
         return self._session.worker.leader
 
     def steps(self, total: int) -> Iterator[Step]:
-        """Offer steps until the job has committed `total`, counted from its very start."""
-        member, dials, watch = self._shop.member, self._shop.dials, self._session.watch
-        member.profiler.withdraw()
-        try:
-            while member.reach_step(total):
-                plan, step = member.seating.plan.number, Step(self._shop)
-                afresh = dials.agreed != dials.settings or not member.profiler.read()
-                if self._stepped_in is None:
-                    watch.enter(Phase.START)
-                else:
-                    same = self._stepped_in == plan and not afresh
-                    watch.enter(Phase.STEP if same else Phase.RESHAPED)
-                dials.apply()
-                if afresh:
-                    passes = math.ceil(len(member.share) / dials.micro_batch_size)
-                    member.profiler.restart(dials.loader.workers, passes)
-                yield step
-                if not step._entered:
-                    raise RuntimeError("each step must be used as `with step:`")
-                if self._shop.replica.lineage is None:
-                    raise RuntimeError("the optimizer step failed halfway; the weights are unsound")
-                if step.committed:
-                    self._stepped_in = plan
-        finally:
-            watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
+        """Offer steps until the job has committed `total`, counted from its very start.
 
-    @torch.inference_mode(False)  # after a fault, this call makes tensors that must train
+        Each step seeds the global random number generators. The loop's end puts them back.
+        """
+        member, replica = self._shop.member, self._shop.replica
+        member.profiler.withdraw()
+        own_generators = generators.states(replica.device)
+        try:
+            with replica.watching_optimizers():
+                while member.reach_step(total):
+                    plan, step = member.seating.plan.number, self._offer()
+                    yield step
+                    self._conclude(step, plan)
+        finally:
+            generators.restore(own_generators, replica.device)
+            self._session.watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
+
     def evaluate(self, function: Callable[[], Result], /) -> Result:
         """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`.
 
         With tensor parallelism every worker calls it, and after a fault it is called again.
         """
-        shop = self._shop
-        modes = [(module, module.training) for module in shop.replica.model.modules()]
-        try:
-            with self._pausing(Phase.EVALUATE), torch.no_grad():
-                shop.replica.model.eval()
-                return errands.evaluate(shop.member, shop.replica, function)
-        finally:
-            for module, training in modes:
-                module.training = training
+        with self._evaluating():
+            return errands.evaluate(self._shop.member, self._shop.replica, function)
+
+    def evaluate_sum(self, function: Callable[[Item], Result], items: Sequence[Item], /) -> Result:
+        """The sum of `function(item)` over all `items`, which the workers share out.
+
+        Every worker calls it, with the same items, and gets the same sum, also after a fault.
+        `function` runs as under `evaluate`, and returns a number or a tensor, or a tuple or a dict
+        of those. Tensors come back on the CPU, in 64 bits.
+        """
+        if not len(items):
+            raise ValueError("evaluate_sum() has no items")
+        if self._shop.replica.gradients.summing:
+            raise RuntimeError(
+                "run.evaluate_sum() belongs before `with step:`, or after the commit"
+            )
+        with self._evaluating():
+            total = evaluation.total(self._shop.member, self._shop.replica, function, items)
+        return cast(Result, total)
 
     def checkpoint(self) -> None:
         """Ask for a checkpoint after the next commit. One worker's asking is enough."""
@@ -162,6 +170,54 @@ class Run:
             sharded = errands.collect(self._shop.member, self._shop.replica)
             weights = self._shop.replica.model.state_dict(keep_vars=True)
             return {name: copy(each) for name, each in weights.items()}
+
+    def _offer(self) -> Step:
+        member, replica, dials = self._shop.member, self._shop.replica, self._shop.dials
+        afresh = dials.pending or not member.profiler.read()
+        if self._stepped_in is None:
+            self._session.watch.enter(Phase.START)
+            self._left_behind = LeftBehind(replica.state)
+        else:
+            same = self._stepped_in == member.seating.plan.number and not afresh
+            self._session.watch.enter(Phase.STEP if same else Phase.RESHAPED)
+        member.apply_settings()
+        if afresh:
+            passes = sum(
+                math.ceil(len(each) / dials.micro_batch_size) for each in member.shares.own
+            )
+            member.profiler.restart(dials.loader.workers, passes)
+        replica.schedulers.mark()
+        replica.rollback.keep()
+        generators.seed(replica.state.cursor.order.step_seed(replica.state.step), replica.device)
+        return Step(self._shop)
+
+    def _conclude(self, step: Step, plan: int) -> None:
+        """After the loop's body."""
+        replica = self._shop.replica
+        if not step._entered:
+            raise RuntimeError("each step must be used as `with step:`")
+        if replica.lineage is None:
+            raise RuntimeError("the optimizer step failed halfway; the weights are unsound")
+        if not step.committed:
+            replica.rollback.restore()
+            return
+        replica.schedulers.require_unstepped()
+        if self._left_behind:
+            self._left_behind.check()
+        self._stepped_in = plan
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        model = self._shop.replica.model
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            # After a fault, an evaluation makes tensors that must train.
+            with self._pausing(Phase.EVALUATE), torch.inference_mode(False), torch.no_grad():
+                model.eval()
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
 
     @contextlib.contextmanager
     def _pausing(self, phase: Phase) -> Iterator[None]:

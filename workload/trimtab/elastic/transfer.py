@@ -23,12 +23,15 @@ _MAX_DONORS = 8
 _ALIGNMENT = 16  # donors' buffers may differ, so no element may come from two of them
 
 
-def copy_state(group: Group, replica: Replica, holders: Sequence[int], lineage: int) -> None:
+def copy_state(
+    group: Group, replica: Replica, holders: Sequence[int], sources: Sequence[int], lineage: int
+) -> None:
+    """`sources` are among the `holders`. The other holders keep only their shards."""
     own = replica.state.capture() if group.rank in holders else None
-    first = own.skeleton if own and group.rank == holders[0] else b""
-    skeleton = messages.gather_bytes(group, first)[holders[0]]
+    first = own.skeleton if own and group.rank == sources[0] else b""
+    skeleton = messages.gather_bytes(group, first)[sources[0]]
     layouts = messages.gather(group, [_layout(own) if own else 0])
-    donors = [rank for rank in holders if layouts[rank] == layouts[holders[0]]]
+    donors = [rank for rank in sources if layouts[rank] == layouts[sources[0]]]
     if own and group.rank in donors:
         _fill(group, [each.contiguous() for each in _replicated(own)], donors)
         return

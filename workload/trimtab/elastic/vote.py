@@ -34,6 +34,10 @@ class Ballot:
     saving: int = 0  # it is still writing the last checkpoint
     pause: float = 0.0  # the seconds for which it has evaluated since the last vote
     paused: float = 0.0  # whether it has
+    early: int = 0  # its script is to see the gradients, so all will vote again at the commit
+    skip: int = 0  # its script wants no update
+    fingerprint: int = 0
+    fingerprint_squared: int = 0
     # From rank 0 alone:
     balance: int = 0
     save_due: int = 0

@@ -65,6 +65,7 @@ def main() -> None:
         Windows(load_text(args.data), args.latency),
         global_batch_size=args.batch,
         state={"lr": scheduler},
+        independent_samples=True,  # a plain mean, so Trimtab may cut micro-batches anew
         splits=splits(model, HEADS),
     )
     print(f"pid {os.getpid()} has joined")

@@ -35,7 +35,14 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
     texts = Windows(load_text(None), args.latency)
-    run = trimtab.manage(model, optimizer, texts, global_batch_size=16, state={"lr": scheduler})
+    run = trimtab.manage(
+        model,
+        optimizer,
+        texts,
+        global_batch_size=16,
+        state={"lr": scheduler},
+        independent_samples=True,
+    )
     for step in run.steps(args.steps):
         for text in step.micro_batches():
             loss = model(text)

@@ -14,6 +14,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from trimtab.data import order
+
 
 class Peers:
     def __init__(self) -> None:
@@ -32,9 +34,18 @@ class Peers:
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value, through JSON: torch's object collectives need NumPy."""
-        data = json.dumps(value).encode() if self.rank == 0 else b""
-        (length,) = self.add([len(data)])
-        return json.loads(bytes(map(int, self.add(list(data or bytes(int(length)))))))
+        return json.loads(self.gather(b"" if self.rank else json.dumps(value).encode())[0])
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Every rank's data."""
+        sizes = [
+            int(n) for n in self.add([len(data) * (r == self.rank) for r in range(self.world)])
+        ]
+        before, after = sum(sizes[: self.rank]), sum(sizes[self.rank + 1 :])
+        joined = (
+            bytes(map(int, self.add([*bytes(before), *data, *bytes(after)]))) if any(sizes) else b""
+        )
+        return [joined[span.start : span.stop] for span in order.spans(0, sizes)]
 
     def require_data_parallel(self, model: nn.Module) -> None:
         """Shares are weighted for a mean of gradients over all ranks, and for nothing else."""
@@ -48,8 +59,7 @@ class Peers:
             and module.process_group.size() == self.world
             for parameter in module.parameters()
         }
-        # By its method, since the class moved between releases of torch.
-        fsdp = any(hasattr(module, "set_requires_gradient_sync") for module in modules)
+        fsdp = uses_fsdp(model)
         for name, parameter in model.named_parameters():
             covered = id(parameter) in averaged or (fsdp and self._is_fully_sharded(parameter))
             if self.world > 1 and parameter.requires_grad and not covered:
@@ -64,6 +74,11 @@ class Peers:
             return False
         *replicas, shards = parameter.placements
         return shards.is_shard() and all(placement.is_replicate() for placement in replicas)
+
+
+def uses_fsdp(model: nn.Module) -> bool:
+    """By its method, since the class moved between releases of torch."""
+    return any(hasattr(module, "set_requires_gradient_sync") for module in model.modules())
 
 
 def _outlive_the_model(group: object) -> None:

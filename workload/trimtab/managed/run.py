@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import os
 import secrets
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from trimtab import drift
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.logbook import warn_of_nowhere_to_save
-from trimtab.data import order
+from trimtab.data import generators, order
+from trimtab.data.cursor import Cursor
 from trimtab.data.loader import Loader
 from trimtab.managed import resuming
+from trimtab.managed.feed import Feed
 from trimtab.managed.forward import ForwardTimer
 from trimtab.managed.noise import NoiseProbe
-from trimtab.managed.peers import Peers
-from trimtab.managed.step import Feed, Instruments, Step
+from trimtab.managed.passes import Pass
+from trimtab.managed.peers import Peers, uses_fsdp
+from trimtab.managed.step import Instruments, Step
 from trimtab.protocol import Level
 from trimtab.protocol.tuning import Profile
+from trimtab.schedulers import LeftBehind
 from trimtab.session.session import Session, supervised
 from trimtab.session.watch import Phase
 from trimtab.state import TrainingState
@@ -39,7 +43,7 @@ _MOST_SECONDS_AT_STAKE = 300.0  # of a job with no checkpoints, on a larger micr
 
 def manage(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     dataset: Any,
     *,
     global_batch_size: int,
@@ -50,18 +54,21 @@ def manage(
     micro_batch_size: int | None = None,
     num_workers: int = 0,
     checkpoint_path: str | os.PathLike[str] | None = None,
+    independent_samples: bool = False,
 ) -> Run:
     """Hand data loading and checkpoints to Trimtab, and load the newest. Every rank calls it.
 
     `model` is already under DDP or FSDP2, and `dataset` is map-style. `state` holds whatever else
-    has a `state_dict`. A micro-batch is by default a rank's whole share. A TrainingJob's
-    `checkpoint.path` wins over `checkpoint_path`.
+    has a `state_dict`. A TrainingJob's `checkpoint.path` wins over `checkpoint_path`.
+
+    A step's micro-batches are each rank's share at the job's full size, split by
+    `micro_batch_size`. At another size they move whole, unless `independent_samples` says that the
+    loss is a mean over samples that do not affect each other.
     """
     peers = Peers()
     peers.require_data_parallel(model)
     if micro_batch_size is not None:
         order.require_at_least(1, micro_batch_size=micro_batch_size)
-    training_state = TrainingState(model, optimizer, state or {})
     loader = Loader(
         dataset,
         global_batch_size,
@@ -72,17 +79,23 @@ def manage(
         device=next(model.parameters()).device,
         tunable=supervised(),
     )
+    cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
+    training_state = TrainingState(model, optimizer, state or {}, cursor=cursor)
     session = Session(Level.MANAGED)
     path = session.checkpoint_path or checkpoint_path
-    settings = repr((len(dataset), global_batch_size, shuffle, seed, micro_batch_size, bool(path)))
+    settings = repr((cursor, bool(independent_samples), bool(path)))
     if peers.add([peers.broadcast(settings) != settings])[0]:
         raise ValueError(
             "all ranks must pass manage() the same dataset, global_batch_size, shuffle, seed, "
-            "micro_batch_size and checkpoint_path"
+            "micro_batch_size, independent_samples and checkpoint_path"
         )
     checkpoints = Checkpointer(os.fspath(path), lambda: session.knobs) if path else None
-    feed = Feed(loader, peers, Dials(model, loader, micro_batch_size))
-    return Run(model, optimizer, training_state, feed, session, checkpoints)
+    session.announce(leader=peers.rank == 0)
+    session.await_plan()
+    full_size = session.plan.nodes * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) or peers.world
+    training_state.cursor = dataclasses.replace(cursor, replicas=peers.broadcast(full_size))
+    dials = Dials(model, loader, training_state, independent_samples)
+    return Run(model, training_state, peers, dials, session, checkpoints)
 
 
 class Run:
@@ -91,22 +104,23 @@ class Run:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
         state: TrainingState,
-        feed: Feed,
+        peers: Peers,
+        dials: Dials,
         session: Session,
         checkpoints: Checkpointer | None,
     ) -> None:
-        self._model, self._state, self._feed, self._peers = model, state, feed, feed.peers
+        self._model, self._state, self._peers = model, state, peers
         self._session, self._watch, self._checkpoints = session, session.watch, checkpoints
         self._plan, self._nonce = self._peers.broadcast([session.worker.born, secrets.randbits(64)])
         self._save_wanted = self._unsaved = False
-        self._dials, loader, self._began = feed.dials, feed.loader, time.monotonic()
-        self._dials.share = lambda: math.ceil(loader.global_batch_size / feed.peers.world)
+        self._dials, loader, self._began = dials, dials.loader, time.monotonic()
+        self._dials.share = lambda: sum(map(len, self._feed.spans(0)))
         self._profiler = profiler = Profiler(
             session, loader.device, Arithmetic(model), lambda: loader.meter, self._describe
         )
-        time_optimizer(profiler, optimizer)
+        for optimizer in state.optimizers:
+            time_optimizer(profiler, optimizer)
         noise = NoiseProbe(model, self._dials.noise, loader.global_batch_size)
         self._instruments = Instruments(self._watch, profiler, ForwardTimer(model, profiler), noise)
         if checkpoints:
@@ -116,10 +130,10 @@ class Run:
             resuming.require_shared_storage(self._peers, checkpoints.markers, "checkpoint_path")
             if folder := resuming.ask_leader(self._peers, checkpoints.newest):
                 checkpoints.load(folder, state)
+        self._feed = Feed(state, peers, dials, uses_fsdp(model))
         self._watch.enter(Phase.START)
         session.step = state.step
-        session.announce(leader=self.is_leader)
-        session.await_plan()
+        session.announce()
 
     @property
     def is_leader(self) -> bool:
@@ -129,27 +143,33 @@ class Run:
         """Offer steps until the job has done `total`, counted from its very start.
 
         A step counts once the loop's body has ended. On SIGTERM this saves, and exits with 143.
+        Each step seeds the global random number generators. The loop's end puts them back.
         """
-        phase, step = Phase.START, None
+        state, feed, dials, device = self._state, self._feed, self._dials, self._feed.loader.device
+        phase, step, own_generators = Phase.START, None, generators.states(device)
+        left_behind = LeftBehind(state)
         try:
             while self._cross_boundary(last=self._state.step >= total):
-                if self._dials.agreed != self._dials.settings and step:
+                if dials.pending and step:
                     phase = Phase.RESHAPED
                 self._watch.enter(phase)
-                if self._dials.apply() or not step:
-                    sizes = self._feed.sizes()
-                    self._profiler.restart(self._feed.loader.workers, len(sizes[0]))
-                step = Step(self._state.step, self._feed, self._model, self._instruments)
+                if dials.apply() or not step:
+                    feed.passes = feed.plan(dials.settings, dials.independent)
+                    self._profiler.restart(feed.loader.workers, len(feed.passes))
+                generators.seed(state.cursor.order.step_seed(state.step), device)
+                step = Step(state.step, feed, self._model, self._instruments)
                 yield step
                 if not step._finished:
                     raise RuntimeError(
                         "a step ended before its last micro-batch: samples were lost"
                     )
-                self._session.step = self._state.step = step.number + 1
-                self._dials.ran(sizes[0][0])
-                self._profiler.lap(sum(n or 1 for n in sizes[self._peers.rank]))  # with stand-ins
+                left_behind.check()
+                self._session.step = state.advance()
+                dials.ran(_largest(feed.passes))
+                self._profiler.lap(sum(map(len, feed.spans(self._peers.rank))))
                 phase, self._unsaved = Phase.STEP, True
         finally:
+            generators.restore(own_generators, device)
             if self._checkpoints and step and step._started and not step._finished:
                 self._checkpoints.abandon()  # most likely a peer has died
             self._watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
@@ -183,12 +203,17 @@ class Run:
         wanted, self._save_wanted = self._save_wanted or bool(chief and chief.due()), False
         self._watch.enter(Phase.BETWEEN, waiting=True)
         votes = [self._session.terminated, wanted, chief.requested() if chief else 0]
-        proposal = dials.propose(self._session.knobs.settings if self.is_leader else None)
+        proposal = dials.propose(self._session.knobs if self.is_leader else None)
+        due = peers.world > 1 and self._state.step % drift.PERIOD == 0
+        fingerprint = self._state.fingerprint() if due else None
+        terms = fingerprint.terms() if fingerprint else drift.NO_TERMS
         profiler.enter(Activity.COMMUNICATION)
-        sums = peers.add([*votes, *profiler.pauses(), *proposal])
+        sums = peers.add([*votes, *profiler.pauses(), *terms, *proposal])
         terminated, askers, request = map(int, sums[:3])
         profiler.excuse(*sums[3:5])
-        dials.adopt(sums[5:])
+        if fingerprint:
+            fingerprint.compare(sums[5:7], peers.rank, peers.world, peers.gather)
+        dials.adopt(sums[7:])
         # Only a restart cures a lack of memory in the script's own loop, so it must lose nothing.
         settle = last or terminated or self._is_about_to_grow()
         if checkpoints and (askers or request or (settle and self._unsaved)):
@@ -218,5 +243,10 @@ class Run:
     def _is_about_to_grow(self) -> bool:
         """Whether the next step's micro-batches are larger than any that have run."""
         dials = self._dials
-        size = dials.agreed.micro_batch_size or dials.own_micro_batch
-        return dials.agreed != dials.settings and dials.grows(self._feed.sizes(size)[0][0])
+        if not dials.pending:
+            return False
+        return dials.grows(_largest(self._feed.plan(dials.agreed, dials.agreed_independent)))
+
+
+def _largest(passes: list[Pass]) -> int:
+    return max(len(span) for each in passes for span in each.spans)

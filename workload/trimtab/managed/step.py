@@ -11,7 +11,6 @@ a factor of 0. (The weightless one would not do: its mean is NaN, and so may its
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,35 +18,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trimtab.data import order
-from trimtab.data.loader import Loader
+from trimtab.data import generators
+from trimtab.managed.feed import Feed
 from trimtab.managed.forward import ForwardTimer
 from trimtab.managed.noise import NoiseProbe
-from trimtab.managed.peers import Peers
 from trimtab.session.watch import Phase, Watch
-from trimtab.tuning.dials import Dials
 from trimtab.tuning.profiler import Activity, Profiler
-
-
-@dataclass(frozen=True)
-class Feed:
-    """Any rank's micro-batches."""
-
-    loader: Loader
-    peers: Peers
-    dials: Dials
-
-    def sizes(self, micro_batch_size: int | None = None) -> list[list[int]]:
-        """By rank, padded with zeros to one length."""
-        shares = order.shares(self.loader.global_batch_size, self.peers.world)
-        count = math.ceil(shares[0] / (micro_batch_size or self.dials.micro_batch_size))
-        return [order.shares(share, count) for share in shares]
-
-    def load(self, step: int, rank: int) -> Iterator[Any]:
-        if sizes := [size for size in self.sizes()[rank] if size]:
-            spans = order.spans(sum(map(sum, self.sizes()[:rank])), sizes)
-            batches = self.loader.read(step * self.loader.global_batch_size, spans)
-            yield from (batch.data for batch in batches)
 
 
 @dataclass(frozen=True)
@@ -74,7 +50,9 @@ class Step:
     def micro_batches(
         self, *, weigh: Callable[[Any], float | Tensor] | None = None
     ) -> Iterator[Any]:
-        """This rank's share of the global batch, collated, on the model's device.
+        """This rank's part of the global batch, collated, on the model's device.
+
+        Each micro-batch seeds the global random number generators in its own way.
 
         `weigh(batch)` is the number of terms in a micro-batch's mean loss: by default its samples,
         and for a masked loss its tokens. All ranks pass it or none. It costs a small collective,
@@ -82,21 +60,25 @@ class Step:
         """
         if self._started:
             raise RuntimeError("micro_batches() can be read only once in a step")
-        self._started, peers = True, self._feed.peers
-        batches: Iterator[Any] = self._feed.load(self.number, peers.rank)
-        weights = [[float(size) for size in sizes] for sizes in self._feed.sizes()]
+        self._started, feed, peers = True, self._feed, self._feed.peers
+        spans, sizes = feed.spans(peers.rank), feed.sizes()
+        batches, weights = feed.load(spans), [list(map(float, each)) for each in sizes]
+        own_generators = generators.states(feed.loader.device)
         if weigh:
             loaded = list(self._profiler.loading(batches))
-            batches, weights = iter(loaded), self._gather(map(weigh, loaded), len(weights[0]))
+            counts = (n and weigh(each) for n, each in zip(sizes[peers.rank], loaded, strict=True))
+            batches, weights = iter(loaded), self._gather(counts, len(spans))
         total, own = sum(map(sum, weights)), weights[peers.rank]
         self._noise.begin(self.number, self._profiler.step_seconds, own, total)
-        for index, weight in enumerate(own):
+        for index, (span, weight) in enumerate(zip(spans, own, strict=True)):
             self._profiler.enter(Activity.DATA)
-            batch = next(batches, None)
+            batch = next(batches)
+            if weigh and not weight:
+                [batch] = feed.load([span := self._heaviest(weights)])
+            feed.seed(span, feed.passes[index].lead)
             self._factor, self._scaled = weight * peers.world / (total or 1), False
             self._first, self._last = index == 0, index == len(own) - 1
             with self._synchronising():
-                batch = batch if weight else self._stand_in(weights)
                 self._timer.start()
                 try:
                     yield batch
@@ -104,8 +86,9 @@ class Step:
                     self._timer.stop()
             if not self._scaled:
                 raise RuntimeError("each micro-batch's loss must go through step.scale()")
+        generators.restore(own_generators, feed.loader.device)
         if not weigh:
-            self._feed.dials.weigh_by_samples()
+            feed.dials.weigh_by_samples("step.micro_batches(weigh=...)")
         self._factor, self._finished = None, True
         self._noise.end()
         self._watch.enter(Phase.BETWEEN)
@@ -133,10 +116,9 @@ class Step:
                 raise ValueError(f"a weight must be a finite number, 0 or more, not {weight}")
         return [table[start : start + count] for start in range(0, len(table), count)]
 
-    def _stand_in(self, weights: list[list[float]]) -> Any:
+    def _heaviest(self, weights: list[list[float]]) -> range:
         rank = max(range(len(weights)), key=lambda rank: max(weights[rank]))
-        index = weights[rank].index(max(weights[rank]))
-        return next(itertools.islice(self._feed.load(self.number, rank), index, None))
+        return self._feed.spans(rank)[weights[rank].index(max(weights[rank]))]
 
     def _synchronising(self) -> contextlib.AbstractContextManager[None]:
         """DDP reduces once a step. FSDP2 would need whole gradients for that, so it is left be."""

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
+from trimtab.optimizers import Optimizers
 from trimtab.parallel import layers
 from trimtab.parallel.lockstep import Lockstep
 from trimtab.parallel.part import Cut, Part
@@ -19,9 +19,9 @@ from trimtab.spans import count
 
 class Cutter:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, lockstep: Lockstep, width: int
+        self, model: nn.Module, optimizers: Optimizers, lockstep: Lockstep, width: int
     ) -> None:
-        self._model, self._optimizer, self._lockstep = model, optimizer, lockstep
+        self._model, self._optimizers, self._lockstep = model, optimizers, lockstep
         self._width = width
         self._layers: set[nn.Module] = set()
 
@@ -109,7 +109,7 @@ class Cutter:
                 f"{name or 'the model'} has {units} heads or other units, too few for a "
                 f"tensor-parallel size of {self._width}: set it to {units} or less"
             )
-        part = Part(name, units, self._optimizer)
+        part = Part(name, units, self._optimizers)
         part.scopes.append(scope)
         return part
 

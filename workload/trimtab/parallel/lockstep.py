@@ -57,13 +57,17 @@ class Lockstep:
                 f"this worker is {purpose}, and another of its replica is {Purpose(min(others))}: "
                 "with tensor parallelism, every worker must make the same calls"
             )
-        self._seed = seeds[0] + self.ranks[0]  # replicas must not drop the same activations
+        self._seed = seeds[0]
         self.converge()
         self._active = True
         try:
             yield min(limits)
         finally:
             self._active = False
+
+    def begin_pass(self, seed: int) -> None:
+        """The generators have just been given this seed, and the pass depends on nothing before."""
+        self._diverged, self._seed = False, seed % _SEEDS
 
     def require_idle(self, purpose: Purpose) -> None:
         if self._active:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from trimtab.optimizers import Optimizers
 from trimtab.parallel import layout
 from trimtab.parallel.layout import Segment, Table
 from trimtab.spans import Spans, Stripes, count, merge, overlap
@@ -40,7 +41,7 @@ class Cut:
 
 
 class Part:
-    def __init__(self, name: str, units: int, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, name: str, units: int, optimizers: Optimizers) -> None:
         self.name, self.units = name, units
         self.cuts: dict[nn.Parameter, Cut] = {}
         self.layers: list[nn.Module] = []
@@ -48,7 +49,7 @@ class Part:
         self.fitters: list[Callable[[], None]] = []  # make those work with what is held
         self.table: Table = (self.whole,)  # what each rank of the group holds
         self.rank = 0
-        self._optimizer = optimizer
+        self._optimizers = optimizers
 
     @property
     def whole(self) -> Spans:
@@ -62,7 +63,9 @@ class Part:
         """In the same order on every worker that has the same step."""
         for parameter, cut in self.cuts.items():
             yield parameter, cut
-            yield from ((self._optimizer.state[parameter][k], cut) for k in self._keys(parameter))
+            yield from (
+                (self._optimizers.state_of(parameter)[k], cut) for k in self._keys(parameter)
+            )
 
     def segments(self, cut: Cut) -> list[Segment]:
         positions = {units: cut.positions(units) for units in set(self.table)}
@@ -79,7 +82,7 @@ class Part:
             for parameter, cut in self.cuts.items():
                 old, new = cut.stripes(self.held), cut.stripes(units)
                 for key in self._keys(parameter):
-                    state = self._optimizer.state[parameter]
+                    state = self._optimizers.state_of(parameter)
                     state[key] = _restripe(state[key], old, new)
                 _replace_data(parameter, _restripe(parameter, old, new))
         self._fit((units,), 0)
@@ -104,7 +107,7 @@ class Part:
             fit()
 
     def _keys(self, parameter: nn.Parameter) -> list[str]:
-        state = self._optimizer.state.get(parameter, {})
+        state = self._optimizers.state_of(parameter)
         return sorted(k for k, v in state.items() if getattr(v, "shape", None) == parameter.shape)
 
 

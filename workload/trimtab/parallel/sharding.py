@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trimtab.optimizers import Optimizers, parameters_of
 from trimtab.parallel import layout, meta
 from trimtab.parallel.cutting import Cutter
 from trimtab.parallel.lockstep import Lockstep
@@ -25,13 +26,13 @@ class Sharding:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         width: int = 1,
         splits: Sequence[Split | VocabularySplit] | None = None,
         init: meta.Init | None = None,
         seed: int = 0,
     ) -> None:
-        first = next(model.parameters())
+        first, optimizers = next(model.parameters()), Optimizers(optimizer)
         self.width = width  # of a healthy replica
         self.device = meta.default_device() if first.is_meta else first.device
         self.lockstep = Lockstep(self.device)
@@ -44,17 +45,23 @@ class Sharding:
                     f"Trimtab does not know how to shard a {type(model).__name__}: pass splits= "
                     "to join(), a list of trimtab.Split"
                 )
-            require_elementwise(optimizer, self.device)
-            self.parts = Cutter(model, optimizer, self.lockstep, width).cut(splits)
+            self.parts = Cutter(model, optimizers, self.lockstep, width).cut(splits)
+            for each in filter(self.is_stepped_by, optimizers):
+                require_elementwise(each, self.device)
         if first.is_meta:
-            if any(optimizer.state.values()):
+            if eager := [each for each in optimizers if any(each.state.values())]:
                 raise ValueError(
-                    f"{type(optimizer).__name__} has made its state on the meta device already: "
+                    f"{type(eager[0]).__name__} has made its state on the meta device already: "
                     "use a model with real weights, or an optimizer such as AdamW"
                 )
             self.blueprint = meta.Blueprint(model, self.parts, self.device, init, seed)
         elif init:
             raise ValueError("init= is for a model on the meta device, and this one has weights")
+
+    def is_stepped_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the optimizer has a sharded parameter."""
+        shards = {parameter for part in self.parts for parameter in part.cuts}
+        return not shards.isdisjoint(parameters_of(optimizer))
 
     def stripes(self) -> dict[Tensor, Stripes]:
         """Of every sharded parameter."""

@@ -1,0 +1,157 @@
+"""Catch workers whose copies of the state have drifted apart, and name what differs.
+
+Every few steps each rank takes a `Fingerprint`, and adds its `terms` to a sum that the loop makes
+anyway. Only if those differ do the ranks `compare` in detail, which forgives rounding: GPUs of two
+kinds need not give the same bits. Buffers are left out, since each rank's own passes change them,
+and so are shards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import numbers
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from trimtab.errors import Fatal
+
+PERIOD = 4  # steps
+NO_TERMS = 0, 0
+
+_SAMPLE = 4096  # elements of a tensor
+_TAIL = 1024  # items of a list
+_HASH_BITS = 19  # so that a sum of 16,384 squares is exact in float64
+_NAMED = 3
+
+# A sum, a norm, and how far another's may differ, as a share of those.
+Summary = tuple[float, float, float]
+
+
+class Fingerprint:
+    def __init__(self, step: int, values: Mapping[str, Any], buffers: Collection[str]) -> None:
+        """Copies samples of the named `values` without waiting for their device."""
+        self._step = step
+        self._plain: dict[str, Summary] = {}
+        samples: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+        for name, leaf in (pair for each in values.items() for pair in _leaves(*each)):
+            if not isinstance(leaf, Tensor):
+                self._plain[name] = _summarise_plain(leaf)
+            elif _is_comparable(leaf) and not is_buffer(name, buffers):
+                kind = leaf.device, leaf.dtype
+                samples.setdefault(kind, {})[name] = sample(leaf, step // PERIOD)
+        self._samples = [
+            ({name: len(each) for name, each in alike.items()}, torch.cat(list(alike.values())))
+            for alike in samples.values()
+        ]
+
+    def terms(self) -> tuple[int, int]:
+        """A hash and its square. Their sums over the ranks show whether all hashes are equal."""
+        wide = [flat.double() for _, flat in self._samples]
+        facts = self._plain, [(w.sum().item(), w.norm().item()) for w in wide]
+        digest = zlib.crc32(repr(facts).encode()) % 2**_HASH_BITS
+        return digest, digest**2
+
+    def compare(
+        self, sums: Sequence[float], rank: int, world: int, gather: Callable[[bytes], list[bytes]]
+    ) -> None:
+        """Raise on all ranks if one differs from rank 0. Every rank calls it with the same `sums`.
+
+        `gather` is a collective, which gives every rank's bytes.
+        """
+        if world * int(sums[1]) == int(sums[0]) ** 2:
+            return
+        ours = self._summaries()
+        first = json.loads(gather(b"" if rank else json.dumps(ours).encode())[0])
+        names = [name for name in first | ours if differ(first.get(name), ours.get(name))]
+        more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+        for other, finding in enumerate(gather((", ".join(names[:_NAMED]) + more).encode())):
+            if finding:
+                raise Fatal(
+                    f"ranks 0 and {other} differ in {finding.decode()}, before step {self._step}. "
+                    "Every worker must make the same changes to the weights, the learning rates "
+                    "and state=; and whatever steers those, such as a scheduler, belongs in state="
+                )
+
+    def _summaries(self) -> dict[str, Summary]:
+        summaries = dict(self._plain)
+        for sizes, flat in self._samples:
+            parts = flat.cpu().split(list(sizes.values()))
+            summaries |= dict(zip(sizes, summarise(parts), strict=True))
+        return summaries
+
+
+def sample(tensor: Tensor, turn: int = 0) -> Tensor:
+    """Evenly spread elements, others in each turn. An odd stride reaches every column."""
+    stride = tensor.numel() // _SAMPLE | 1
+    return tensor.detach().reshape(-1)[turn % stride :: stride]
+
+
+def summarise(tensors: Sequence[Tensor]) -> list[Summary]:
+    """Of all their elements."""
+    pairs = [torch.stack([wide.sum(), wide.norm()]) for wide in map(_widened, tensors)]
+    return [(*pair.tolist(), _tolerance(t.dtype)) for pair, t in zip(pairs, tensors, strict=True)]
+
+
+def differ(ours: Sequence[float] | None, theirs: Sequence[float] | None) -> bool:
+    """Whether two summaries are further apart than rounding explains."""
+    if ours is None or theirs is None:
+        return True
+    total, norm, tolerance = ours
+    slack = tolerance * (abs(total) + norm) if math.isfinite(total + norm) else 0.0
+    pairs = zip(ours[:2], theirs[:2], strict=True)
+    return any(repr(a) != repr(b) and not abs(a - b) <= slack for a, b in pairs)
+
+
+def is_buffer(name: str, buffers: Collection[str]) -> bool:
+    """Whether it is one of the model's `buffers`, or a copy of one, as a moving average holds."""
+    parts = name.split(".")
+    return any(".".join(parts[start:]) in buffers for start in range(1, len(parts)))
+
+
+def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
+    """Objects of other classes are passed over: they may hold what is a process's own."""
+    if node is None or isinstance(node, Tensor | numbers.Real | str):
+        yield name, node
+    elif isinstance(node, Mapping):
+        for key, value in node.items():
+            if isinstance(key, str | int):
+                yield from _leaves(f"{name}.{key}", value)
+    elif isinstance(node, list | tuple):
+        for index in range(len(node))[-_TAIL:]:
+            yield from _leaves(f"{name}.{index}", node[index])
+    elif dataclasses.is_dataclass(node):
+        for field in dataclasses.fields(node):
+            yield from _leaves(f"{name}.{field.name}", getattr(node, field.name, None))
+
+
+def _summarise_plain(value: Any) -> Summary:
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        return float(value), 0.0, _tolerance(torch.float32)  # it may have come from a tensor
+    return zlib.crc32(str(value).encode(errors="replace")), 0.0, 0.0
+
+
+def _is_comparable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        isinstance(tensor, DTensor) or tensor.is_complex()
+    )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    if not tensor.is_floating_point():
+        return tensor.double()
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.sqrt(torch.finfo(dtype).eps) / 4
+    return 0.0
