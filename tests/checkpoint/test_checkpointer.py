@@ -321,6 +321,27 @@ def test_ranks_that_disagree_make_no_checkpoint(job):
     assert job.steps() == []
 
 
+@pytest.mark.parametrize("drifts", [False, True])
+def test_a_checkpoint_never_mixes_copies_that_differ(tmp_path, drifts):
+    """Large buffers, and an average's copies of them, may differ: they are rank 0's."""
+    job, states = Job(tmp_path, world=2), []
+    for rank in range(2):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("counts", torch.full((300_000,), float(rank)))
+        average = Box(counts=model.counts.clone(), weight=torch.randn(600, 500))
+        average.content["weight"][-1, -1] += rank * (1.0 if drifts else 1e-6)
+        states.append(TrainingState(model, torch.optim.SGD(model.parameters()), {"ema": average}))
+        job.ranks[rank].save(states[rank].capture(), plan=1, nonce=7, rank=rank, world=2)
+    saves = job.wait()
+    if drifts:
+        assert "ranks 0 and 1 differ in extras.ema.weight" in saves.problem
+        assert job.steps() == []
+    else:
+        job.chief.load(saves.path, states[1])
+        assert not (model.counts.any() or average.content["counts"].any())
+
+
 def test_a_request_is_answered_once(job):
     assert job.chief.requested() == 0
     job.turn(checkpoint_request=4)

@@ -83,7 +83,7 @@ class Fingerprint:
         summaries = dict(self._plain)
         for sizes, flat in self._samples:
             parts = flat.cpu().split(list(sizes.values()))
-            summaries |= dict(zip(sizes, summarise(parts), strict=True))
+            summaries |= dict(zip(sizes, map(summarise, parts), strict=True))
         return summaries
 
 
@@ -93,10 +93,14 @@ def sample(tensor: Tensor, turn: int = 0) -> Tensor:
     return tensor.detach().reshape(-1)[turn % stride :: stride]
 
 
-def summarise(tensors: Sequence[Tensor]) -> list[Summary]:
-    """Of all their elements."""
-    pairs = [torch.stack([wide.sum(), wide.norm()]) for wide in map(_widened, tensors)]
-    return [(*pair.tolist(), _tolerance(t.dtype)) for pair, t in zip(pairs, tensors, strict=True)]
+def summarise(tensor: Tensor) -> Summary:
+    """Of all its elements."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tolerance = _tolerance(real.dtype) if real.is_floating_point() else 0.0
+    if not tolerance or real.element_size() == 1:  # types that have no norm
+        real = real.double()
+    wide = torch.promote_types(real.dtype, torch.float32)
+    return real.sum(dtype=wide).item(), torch.linalg.vector_norm(real, dtype=wide).item(), tolerance
 
 
 def differ(ours: Sequence[float] | None, theirs: Sequence[float] | None) -> bool:
@@ -143,15 +147,5 @@ def _is_comparable(tensor: Tensor) -> bool:
     )
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        return torch.view_as_real(tensor)
-    if not tensor.is_floating_point():
-        return tensor.double()
-    return tensor if tensor.element_size() >= 4 else tensor.float()
-
-
 def _tolerance(dtype: torch.dtype) -> float:
-    if dtype.is_floating_point or dtype.is_complex:
-        return math.sqrt(torch.finfo(dtype).eps) / 4
-    return 0.0
+    return math.sqrt(torch.finfo(dtype).eps) / 4

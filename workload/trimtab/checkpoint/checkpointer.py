@@ -80,7 +80,7 @@ class Checkpointer:
         origin = run.job, run.number, run.checkpoint_path, run.start_from
         manifest = Manifest(capture.step, *origin, ending, capture.cursor)
         self._save = save = Save(folder, rank, world, capture.skeleton, request, manifest)
-        boxes, fingerprint = staging.share(capture, rank, world)
+        boxes, contents = staging.share(capture, rank, world)
         staged: Boxes | Exception
         try:
             staged = self._buffer.stage(boxes)
@@ -89,7 +89,7 @@ class Checkpointer:
         self._logbook.restart_interval()
         self._thread = threading.Thread(
             target=self._write,
-            args=(save, staged, fingerprint, time.monotonic() - began),
+            args=(save, staged, contents, time.monotonic() - began),
             name="trimtab-checkpoint",
             daemon=False,
         )
@@ -142,7 +142,7 @@ class Checkpointer:
         self._logbook.note(step=capture.step, path=folder)
 
     def _write(
-        self, save: Save, staged: Boxes | Exception, fingerprint: int, blocked: float
+        self, save: Save, staged: Boxes | Exception, contents: staging.Contents, blocked: float
     ) -> None:
         """The background thread. Whatever goes wrong here, training goes on."""
         began, problem = time.monotonic(), ""
@@ -152,7 +152,7 @@ class Checkpointer:
         try:
             if isinstance(staged, Exception):
                 raise staged
-            save.persist(lambda: save.write_part(staged, fingerprint))
+            save.persist(lambda: save.write_part(staged, contents))
             self._logbook.cost = blocked + time.thread_time()  # writing competes for the processor
         except Exception as error:
             save.report_failure(problem := describe(error))

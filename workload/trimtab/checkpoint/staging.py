@@ -4,46 +4,69 @@ from __future__ import annotations
 
 import math
 import zlib
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trimtab import drift
 from trimtab.capture import Boxes, Capture, Skeleton, Slice
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 1 << 20
 
 
-def share(capture: Capture, rank: int, world: int) -> tuple[Boxes, int]:
-    """What a rank is to write, and a fingerprint on which all ranks must agree.
+class Contents(NamedTuple):
+    """What shows that the parts of a checkpoint are all of one state: rank 0's."""
 
-    Replicated tensors are laid end to end and cut, between rows, into equal runs of bytes. Small
-    buffers and extras may differ by rank, as batch-norm statistics do, so all are rank 0's.
+    layout: int  # a digest of the replicated tensors' names, shapes and types
+    # Of this rank's cuts of those. Rank 0 goes on with its own copy of every other rank's.
+    summaries: list[dict[str, drift.Summary]]
+
+
+def share(capture: Capture, rank: int, world: int) -> tuple[Boxes, Contents]:
+    """What a rank is to write.
+
+    Replicated tensors are laid end to end and cut, between rows, into equal runs of bytes. Buffers
+    may differ by rank, as batch-norm statistics do, so all are rank 0's. So are small extras.
     """
     skeleton = Skeleton.decode(capture.skeleton)
     mine: Boxes = []
-    replicated = {}
+    replicated, buffers = {}, skeleton.buffers
     for name, piece in capture.slices.items():
         trained = name.startswith("optimizer.") or name[len("model.") :] in skeleton.requires_grad
+        extra = name.startswith("extras.") and not drift.is_buffer(name, buffers)
+        size = piece.tensor.nbytes
         if skeleton.specs[name].sharded:
-            mine += [(name, box) for box in piece.boxes(owned=True)]
-        elif piece.shape and piece.tensor.nbytes >= (1 if trained else _SMALL_BYTES):
+            mine += [(name, box) for box in piece.boxes(owned=True) if box.tensor.numel()]
+        elif piece.shape and ((trained and size) or (extra and size >= _SMALL_BYTES)):
             replicated[name] = piece
-        elif rank == 0:
+        elif rank == 0 and size:
             mine.append((name, piece))
 
+    cuts = _cut(replicated, world)
+    checked = [cuts[rank]] if rank else [[], *cuts[1:]]
+    summaries = [{name: drift.summarise(piece.tensor) for name, piece in each} for each in checked]
+    layout = [(name, piece.shape, piece.tensor.dtype) for name, piece in replicated.items()]
+    return mine + cuts[rank], Contents(zlib.crc32(repr((world, layout)).encode()), summaries)
+
+
+def _cut(replicated: dict[str, Slice], world: int) -> list[Boxes]:
+    """For each rank."""
     total = sum(piece.tensor.nbytes for piece in replicated.values())
-    start, end = total * rank // world, total * (rank + 1) // world
+    edges, start = [total * rank // world for rank in range(world + 1)], 0
+    cuts: list[Boxes] = [[] for _ in range(world)]
     for name, piece in replicated.items():
         size, rows = piece.tensor.nbytes, piece.shape[0]
-        first, last = (min(max(edge, 0), size) * rows // size for edge in (start, end))
-        offset = first, *piece.offset[1:]
-        mine.append((name, Slice(piece.tensor[first:last], piece.shape, offset)))
-        start, end = start - size, end - size
-
-    layout = [(name, piece.shape, piece.tensor.dtype) for name, piece in replicated.items()]
-    mine = [(name, piece) for name, piece in mine if piece.tensor.numel()]
-    return mine, zlib.crc32(repr((world, layout)).encode())
+        for rank in range(bisect_right(edges, start) - 1, bisect_left(edges, start + size)):
+            bounds = (min(max(edge - start, 0), size) for edge in edges[rank : rank + 2])
+            first, last = (each * rows // size for each in bounds)
+            if first < last:
+                offset = first, *piece.offset[1:]
+                cuts[rank].append((name, Slice(piece.tensor[first:last], piece.shape, offset)))
+        start += size
+    return cuts
 
 
 class HostBuffer:

@@ -18,11 +18,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from trimtab import drift
 from trimtab.capture import Boxes, Skeleton
 from trimtab.checkpoint import dcp, files
 from trimtab.checkpoint.files import Digest
 from trimtab.checkpoint.folder import METADATA, SKELETON, CheckpointError, Folder
 from trimtab.checkpoint.manifest import Manifest
+from trimtab.checkpoint.staging import Contents
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +59,12 @@ class Save:
                 time.sleep(RETRY_SECONDS[self.retries])
                 self.retries += 1
 
-    def write_part(self, boxes: Boxes, fingerprint: int) -> None:
+    def write_part(self, boxes: Boxes, contents: Contents) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self.folder.data_file(self.rank).unlink(missing_ok=True)  # of an attempt that failed
         skeleton = Skeleton.decode(self.skeleton) if self.rank == 0 else None
         items, digest = dcp.write_data(self.folder.data_file(self.rank), boxes, skeleton)
-        receipt = {"fingerprint": fingerprint, "digest": digest, "items": items}
+        receipt = {**contents._asdict(), "digest": digest, "items": items}
         files.publish(self.folder.receipt_file(self.rank), json.dumps(receipt).encode())
 
     def report_failure(self, reason: str) -> None:
@@ -116,8 +118,7 @@ class Save:
     def _write_index(self) -> dict[str, Digest]:
         folder, ranks = self.folder, range(self.world)
         receipts = [json.loads(folder.receipt_file(rank).read_bytes()) for rank in ranks]
-        if len({receipt["fingerprint"] for receipt in receipts}) > 1:
-            raise CheckpointError("the ranks' states hold different tensors")
+        _require_one_state([Contents(each["layout"], each["summaries"]) for each in receipts])
         items = (dcp.Item(*item) for receipt in receipts for item in receipt["items"])
         metadata = dcp.encode_metadata(Skeleton.decode(self.skeleton), items)
         digests = {folder.data_file(rank).name: Digest(*receipts[rank]["digest"]) for rank in ranks}
@@ -129,3 +130,13 @@ class Save:
         for rank in range(self.world):
             self.folder.receipt_file(rank).unlink(missing_ok=True)
         self.folder.seal(dataclasses.replace(self.manifest, files=digests).encode())
+
+
+def _require_one_state(ranks: list[Contents]) -> None:
+    """Parts of copies that differ would make a state that no rank ever had."""
+    if len({each.layout for each in ranks}) > 1:
+        raise CheckpointError("the ranks' states hold different tensors")
+    for rank, expected in enumerate(ranks[0].summaries):
+        for name, summary in expected.items():
+            if drift.differ(summary, ranks[rank].summaries[0].get(name)):
+                raise CheckpointError(f"ranks 0 and {rank} differ in {name}")
