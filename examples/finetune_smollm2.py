@@ -58,6 +58,7 @@ def main():
         global_batch_size=args.batch,
         collate_fn=collate,
         state={"lr": scheduler},
+        independent_samples=True,  # with its weight, the loss is a plain mean over tokens
     )
     for step in run.steps(args.steps):
         with step:

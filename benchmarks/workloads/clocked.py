@@ -11,6 +11,7 @@ from torch import nn
 
 import trimtab
 from benchmarks.journal import Journal
+from trimtab.checkpoint import staging
 
 STEPS, BATCH, SAVE_EVERY = 200, 6, 50
 FETCH_SECONDS, SAVE_SECONDS, SAMPLE_SECONDS = 0.02, 1.0, 0.08
@@ -32,19 +33,16 @@ class Storage:
         return torch.full((4,), index / 1000)
 
 
-class Ballast:
+class SlowBuffer(staging.HostBuffer):
     """Makes a save slow, when the script has asked for one."""
 
     wanted = False
 
-    def state_dict(self) -> dict:
-        if self.wanted:
-            self.wanted = False
+    def stage(self, boxes):
+        if SlowBuffer.wanted:
+            SlowBuffer.wanted = False
             spend("checkpoint", SAVE_SECONDS)
-        return {"ballast": 0}
-
-    def load_state_dict(self, _: dict) -> None:
-        pass
+        return super().stage(boxes)
 
 
 def loss_of(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
@@ -54,13 +52,20 @@ def loss_of(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
 
 
 def main(folder: Path, level: str) -> None:
-    journal, model, ballast = Journal(folder), nn.Linear(4, 4), Ballast()
+    staging.HostBuffer = SlowBuffer
+    journal, model = Journal(folder), nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     if level == "Managed":
         dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model)
     begin = trimtab.manage if level == "Managed" else trimtab.join
-    run = begin(model, optimizer, Storage(), global_batch_size=BATCH, state={"ballast": ballast})
+    run = begin(
+        model,
+        optimizer,
+        Storage(),
+        global_batch_size=BATCH,
+        independent_samples=True,
+    )
     for step in run.steps(STEPS):
         began = time.monotonic()
         if level == "Managed":
@@ -77,7 +82,7 @@ def main(folder: Path, level: str) -> None:
         journal.add(step=step.number, began=began, committed=committed, seconds=seconds)
         seconds.clear()
         if committed and step.number % SAVE_EVERY == SAVE_EVERY // 2:
-            ballast.wanted = True
+            SlowBuffer.wanted = True
             run.checkpoint()
 
 

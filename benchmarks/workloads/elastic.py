@@ -26,7 +26,7 @@ def main(folder: Path) -> None:
     journal, (model, optimizer) = Journal(folder), model_and_optimizer()
     # One micro-batch at any size, as for the peers.
     sizes = {"global_batch_size": GLOBAL_BATCH, "micro_batch_size": GLOBAL_BATCH}
-    run = trimtab.join(model, optimizer, dataset(), **sizes)
+    run = trimtab.join(model, optimizer, dataset(), independent_samples=True, **sizes)
     for step in run.steps(10**9):
         train(step, model)
         if step.committed:

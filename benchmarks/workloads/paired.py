@@ -43,7 +43,9 @@ def main(folder: Path) -> None:
     plain_model, plain_optimizer = model_and_optimizer()
     parallel = DistributedDataParallel(plain_model)
     model, optimizer = model_and_optimizer()
-    run = trimtab.join(model, optimizer, data, global_batch_size=GLOBAL_BATCH)
+    run = trimtab.join(
+        model, optimizer, data, global_batch_size=GLOBAL_BATCH, independent_samples=True
+    )
     steps = run.steps(10**9)
 
     def plain_step() -> None:

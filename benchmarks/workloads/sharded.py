@@ -33,7 +33,14 @@ def gpt(shape: dict[str, int], device: str = "cpu") -> tuple[GPT, torch.optim.Op
 def join(model: GPT, optimizer: torch.optim.Optimizer, **options) -> trimtab.Run:
     sizes = {"global_batch_size": BATCH, "micro_batch_size": BATCH, "tensor_parallel_size": SIZE}
     data = dataset(model.positions.num_embeddings)
-    return trimtab.join(model, optimizer, data, splits=splits(model, HEADS), **sizes | options)
+    return trimtab.join(
+        model,
+        optimizer,
+        data,
+        splits=splits(model, HEADS),
+        independent_samples=True,
+        **sizes | options,
+    )
 
 
 def watch_memory(journal: Journal) -> None:

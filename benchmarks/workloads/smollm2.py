@@ -33,7 +33,9 @@ def main(folder: Path, loop: str) -> None:
             optimizer.step()
             journal.add(step=number, plain=loss.item())
         return
-    run = trimtab.join(model, optimizer, data, global_batch_size=BATCH, shuffle=False)
+    run = trimtab.join(
+        model, optimizer, data, global_batch_size=BATCH, shuffle=False, independent_samples=True
+    )
     for step in run.steps(STEPS):
         with step:
             for text in step.micro_batches():

@@ -56,7 +56,10 @@ GRID = list(itertools.product((0, 1, 2, 4, 8, 16), (4, 8, 16, 32)))  # workers, 
 def join(workload: Workload) -> tuple[trimtab.Run, torch.nn.Module]:
     model, optimizer = model_and_optimizer(width=112)
     options = {"micro_batch_size": workload.micro_batch_size, "num_workers": workload.workers}
-    return trimtab.join(model, optimizer, workload, global_batch_size=BATCH, **options), model
+    run = trimtab.join(
+        model, optimizer, workload, global_batch_size=BATCH, independent_samples=True, **options
+    )
+    return run, model
 
 
 def train_under_tuner(journal: Journal, workload: Workload, total: int) -> None:

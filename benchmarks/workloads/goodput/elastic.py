@@ -15,7 +15,14 @@ def main(folder: Path) -> None:
     allow_hang()
     model, optimizer = model_and_optimizer()
     witness = Witness(folder, model, int(os.environ["RANK"]))
-    run = trimtab.join(model, optimizer, dataset(), global_batch_size=GLOBAL_BATCH, shuffle=False)
+    run = trimtab.join(
+        model,
+        optimizer,
+        dataset(),
+        global_batch_size=GLOBAL_BATCH,
+        shuffle=False,
+        independent_samples=True,
+    )
     for step in run.steps(10**9):
         train(step, model)
         if step.committed:
