@@ -7,8 +7,9 @@ from trimtab.protocol import Cause, Failure, Level, Pace, Report, Stage, State, 
 
 
 class ElasticWorld(World):
-    def __init__(self, processes=1, **options):
+    def __init__(self, processes=1, micro_batches=0, **options):
         super().__init__(**options)
+        self.micro_batches = micro_batches
         self.processes, self.attempts, self.steps = processes, {}, 0
 
     @property
@@ -79,6 +80,7 @@ class ElasticWorld(World):
             if each.group != plan.number:
                 stage = Stage.DONE if each.stage is Stage.DONE else Stage.MEMBER
                 numbers = {"group": plan.number, "tried": plan.number}
+                numbers["micro_batches"] = self.micro_batches
                 self.worker(*seat, stage=stage, pace=Pace.FINE, leader=index == leader, **numbers)
 
 

@@ -228,6 +228,7 @@ SHAPES = [
     {"size": 2, "least": 1, "processes": 4, "spares": 1, "minNodes": 1},
     {"size": 4, "least": 2, "processes": 2, "nodes": 4, "minNodes": 2, "racks": "aabbaabb"},
 ]
+SHAPES += [shape | {"micro_batches": 4} for shape in SHAPES]
 
 
 def history(events):
@@ -267,9 +268,10 @@ def test_any_history_keeps_the_contract_and_ends_with_every_worker_training(shap
 
 
 @fuzzing(60)
-@given(st.integers(1, 4), history(["pass", "lost pass", "cordon"]))
-def test_planned_moves_never_lose_the_only_copy(least, events):
-    world = parallel(4, least, processes=2, racks="aabbaabb", minNodes=1, spares=1)
+@given(st.integers(1, 4), history(["pass", "lost pass", "cordon"]), st.integers(0, 3))
+def test_planned_moves_never_lose_the_only_copy(least, events, count):
+    options = {"minNodes": 1, "spares": 1, "micro_batches": count}
+    world = parallel(4, least, processes=2, racks="aabbaabb", **options)
     live_through(world, events)
     world.settle().settle()
     assert (world.reloads, world.status.interruptions, world.status.phase) == (0, 0, "Running")

@@ -19,8 +19,9 @@ with what each module leans on after the colon:
     gangs            the PodGroup
     ledger           goodput: chronicle
 
-`plans` turns the stored Plan into the agents', and `group` reads an Elastic one. `wording` and
-`clipping` make messages. `lull` says when the loop may skip a pass.
+`plans` turns the stored Plan into the agents', and `group` reads an Elastic one. `micro_batches`
+times a step on any replicas. `wording` and `clipping` make messages. `lull` says when the loop may
+skip a pass.
 
 Other loops decide on nodes. `health` turns telemetry into `signals`, `audit` judges probes, and
 `quarantine` cordons on either. `power` makes `power_requests`, which a daemon meets by

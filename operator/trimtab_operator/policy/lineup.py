@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from trimtab.protocol import Stage, WorkerReport
-from trimtab_operator.policy import group, growth
+from trimtab_operator.policy import group, growth, micro_batches
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.group import Seat
 from trimtab_operator.policy.liveness import Liveness
@@ -22,6 +22,11 @@ class Lineup:
     @property
     def pods(self) -> list[str]:
         return list(dict.fromkeys(pod for pod, _ in self.seats))
+
+    @property
+    def replicas(self) -> list[int]:
+        """The widths of those that train. Without tensor parallelism, each worker is one."""
+        return [] if self.paused else self.widths or [1] * len(self.seats)
 
 
 def current(draft: Draft) -> Lineup:
@@ -42,6 +47,10 @@ def choose(draft: Draft, able: Able) -> Lineup:
     def has_state(pod: str) -> bool:
         return any(worker.group for worker in able[pod].values())
 
+    if len(staying) > spec.nodes:  # a spare may be worth more than a pod that has lost a worker
+        fullest = sorted(staying, key=lambda pod: -len(able[pod]))[: spec.nodes]
+        if any(map(has_state, fullest)) and _is_faster(draft, able, chosen, fullest):
+            chosen = fullest
     if not any(map(has_state, chosen)):  # the last copy stays until it has been handed over
         chosen += [pod for pod in able if has_state(pod)]
     kept = set(chosen)
@@ -49,9 +58,16 @@ def choose(draft: Draft, able: Able) -> Lineup:
     return unless_premature(draft, able, Lineup(seats, paused=len(chosen) < spec.fewest_nodes))
 
 
+def _is_faster(draft: Draft, able: Able, old: list[str], new: list[str]) -> bool:
+    """Where shares are cut by the sample, a worker's respawn costs too little to move a pod's."""
+    before, after = ([1] * sum(len(able[pod]) for pod in pods) for pods in (old, new))
+    count = micro_batches.count(draft) if before != after else 0
+    return bool(count) and micro_batches.speedup(count, before, after) > 1
+
+
 def unless_premature(draft: Draft, able: Able, wanted: Lineup, least_width: int = 1) -> Lineup:
     """The current lineup instead, if it can go on and `wanted` is not yet worth a stop."""
-    if not growth.is_premature(draft, len(wanted.seats) - len(wanted.donors)):
+    if not growth.is_premature(draft, wanted.replicas, len(wanted.pods)):
         return wanted
     now = current(draft)
     intact = all(local in able.get(pod, ()) for pod, local in now.seats)

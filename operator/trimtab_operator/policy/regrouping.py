@@ -15,6 +15,7 @@ from trimtab_operator.policy import (
     layout,
     lineup,
     losses,
+    micro_batches,
     moving,
     recovery,
     retries,
@@ -92,7 +93,7 @@ def _recover(draft: Draft, found: Casualties, wanted: Lineup) -> None:
         draft.halt(Deed.REPLACE_POD if found.pods else Deed.RESTART_WORKERS, why)
     else:
         _seat(draft, wanted, broken=True)
-        draft.interrupt(*_decision(why, wanted))
+        draft.interrupt(*_decision(draft, why, wanted))
     roster.replace(draft, {loss.pod for loss in found.pods})
 
 
@@ -111,13 +112,13 @@ def _record_adjustment(draft: Draft, able: Able, current: Lineup, wanted: Lineup
     kept = {pod for pod, local in wanted.seats if (pod, local) not in wanted.donors}
     leaver = next((pod for pod in draft.members if pod not in kept and draft.departs(pod)), None)
     if not leaver:
-        draft.record(*_decision(_why_adjust(draft, able, current, wanted), wanted))
+        draft.record(*_decision(draft, _why_adjust(draft, able, current, wanted), wanted))
         return
     ending = draft.snapshot.pods[leaver].ending
     move = None if ending else draft.reason_to_move(leaver)
     cause = ending.problem if ending else move or Problem("NodeCordoned", "has a cordoned node")
     why = Problem(cause.reason, f"{draft.describe(leaver)} {cause.message}")
-    action, why = _decision(why, wanted)
+    action, why = _decision(draft, why, wanted)
     draft.record(Deed.MOVE_POD if move else action, why)
     if move:
         draft.status.decisions[-1].step_seconds_before = moving.step_time(draft)
@@ -128,6 +129,9 @@ def _why_adjust(draft: Draft, able: Able, current: Lineup, wanted: Lineup) -> Pr
         return Problem("TooNarrow", f"a shard fits in memory only at width {least} or more")
     if not set(wanted.seats) <= set(current.seats):
         return Problem("WorkersReady", "more workers are ready")
+    count = micro_batches.count(draft) if current.replicas and wanted.replicas else 0
+    if count and micro_batches.speedup(count, current.replicas, wanted.replicas) > 1:
+        return Problem("ShorterStep", "other replicas share the micro-batches more evenly")
     return Problem("LimitsChanged", "the least that may train has changed")
 
 
@@ -191,7 +195,7 @@ def _seat(draft: Draft, wanted: Lineup, broken: bool = False, released: bool = F
     draft.new_plan(len(pods), draft.snapshot.pods[host].address or "", port, group=record)
 
 
-def _decision(why: Problem, wanted: Lineup) -> tuple[Deed, Problem]:
+def _decision(draft: Draft, why: Problem, wanted: Lineup) -> tuple[Deed, Problem]:
     workers = wording.count(len(wanted.seats), "worker")
     if wanted.widths:
         action, outcome = Deed.RESHARD, f"going on with {wording.widths(wanted.widths)}"
@@ -199,4 +203,9 @@ def _decision(why: Problem, wanted: Lineup) -> tuple[Deed, Problem]:
         action, outcome = Deed.REGROUP, f"holding the state on {workers}"
     else:
         action, outcome = Deed.REGROUP, f"going on with {workers}"
+    record, count = draft.status.plan.group, micro_batches.count(draft)
+    if record and (
+        cost := micro_batches.shortfall(draft, count, wanted.replicas, record.processes)
+    ):
+        outcome += f", so {cost}"
     return action, Problem(why.reason, f"{why.message}; {outcome}")

@@ -3,7 +3,7 @@
 from trimtab.protocol import Level, State
 from trimtab_operator.api.base import moment, seconds
 from trimtab_operator.api.status import Deed, Phase
-from trimtab_operator.policy import preflight, retries
+from trimtab_operator.policy import micro_batches, preflight, retries
 from trimtab_operator.policy.draft import Draft
 from trimtab_operator.policy.liveness import Liveness
 from trimtab_operator.policy.snapshot import Problem
@@ -40,7 +40,9 @@ def confirm_start(draft: Draft) -> None:
     started = (State.RUNNING, State.SUCCEEDED)
     reports = map(draft.report, draft.members)
     if draft.status.phase is not Phase.RUNNING and all(r and r.state in started for r in reports):
-        announce_running(draft, count(draft.status.plan.size, "pod"))
+        size, (whole, processes) = draft.status.plan.size, _managed_batch(draft)
+        cost = micro_batches.shortfall(draft, whole, [1] * (size * processes), processes)
+        announce_running(draft, count(size, "pod") + (f", so {cost}" if cost else ""))
 
 
 def announce_running(draft: Draft, who: str) -> None:
@@ -64,9 +66,25 @@ def grow_by_restart(draft: Draft) -> None:
         return
     standby = status.pods[status.plan.size :]
     size = min(status.plan.size + sum(is_ready(draft, liveness, p) for p in standby), spec.nodes)
-    if size > status.plan.size and (size == spec.nodes or draft.plan_age >= _GROWTH_SECONDS):
+    if size > status.plan.size and (size == spec.nodes or _is_worth_a_restart(draft, size)):
         why = Problem("CapacityReturned", f"{size} pods can train, up from {status.plan.size}")
         draft.halt(Deed.RESTART_WORKERS, why, graceful=True)
+
+
+def _is_worth_a_restart(draft: Draft, size: int) -> bool:
+    """To grow to so many pods, and still be short."""
+    whole, processes = _managed_batch(draft)
+    old, new = ([1] * (pods * processes) for pods in (draft.status.plan.size, size))
+    faster = not whole or micro_batches.speedup(whole, old, new) > 1
+    return faster and draft.plan_age >= _GROWTH_SECONDS
+
+
+def _managed_batch(draft: Draft) -> tuple[int, int]:
+    """The micro-batches that move whole, if any, and each pod's workers, as last measured."""
+    known = draft.status.performance if draft.status.level is Level.MANAGED else None
+    if known and known.micro_batches and known.processes:
+        return known.micro_batches, known.processes
+    return 0, 0
 
 
 def _fewest_to_start(draft: Draft) -> int:

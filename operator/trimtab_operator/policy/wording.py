@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from fractions import Fraction
 
 _LISTED_REPLICAS = 8
 
@@ -23,6 +24,10 @@ def duration(seconds: float) -> str:
 
 def brief(value: float, digits: int = 3) -> float:
     return float(f"{value:.{digits}g}")
+
+
+def times(ratio: Fraction) -> str:
+    return "twice" if ratio == 2 else f"{brief(float(ratio)):g} times"
 
 
 def widths(replicas: Sequence[int]) -> str:

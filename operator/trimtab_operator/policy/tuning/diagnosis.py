@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from trimtab_operator.api.base import Mode
 from trimtab_operator.api.tuning import Bottleneck, Performance, StepSplit, TuningRecord
 from trimtab_operator.policy.draft import Draft
-from trimtab_operator.policy.tuning import advice, peaks, proposals
+from trimtab_operator.policy.tuning import advice, micro_batch_advice, peaks, proposals
 from trimtab_operator.policy.tuning.measured import Measured, knobs_of, measure
 from trimtab_operator.policy.wording import brief
 
@@ -50,8 +50,11 @@ def describe(draft: Draft) -> None:
         scaling_efficiency=brief(efficiency),
         noise_scale=brief(noise) if (noise := job.first.noise_scale) else None,
         micro_batches=job.micro_batches or None,
-        processes=draft.spec.processes_per_node or len(job.first.splits),
-        advice=list(advice.give(job, status.bottleneck if stuck else None)),
+        processes=micro_batch_advice.processes_of(draft, job),
+        advice=[
+            *advice.give(job, status.bottleneck if stuck else None),
+            *micro_batch_advice.give(draft, job, record),
+        ],
     )
 
 

@@ -1,0 +1,81 @@
+"""What whole micro-batches cost a job, and how its owner could allow others."""
+
+import math
+from collections.abc import Iterator
+
+from trimtab.protocol import Level
+from trimtab_operator.api.base import Mode
+from trimtab_operator.api.tuning import Advice, TuningRecord
+from trimtab_operator.policy import micro_batches
+from trimtab_operator.policy.draft import Draft
+from trimtab_operator.policy.micro_batches import DECLARE
+from trimtab_operator.policy.tuning import proposals
+from trimtab_operator.policy.tuning.measured import Measured
+from trimtab_operator.policy.wording import count
+
+_LEAST_IMBALANCE, _LEAST_COMPUTE = 0.1, 0.25  # of a step
+_UNWEIGHTED = Advice(
+    reason="UnweightedLoss",
+    message="samples differ in their numbers of labels, and the loss has no weight. The job trains "
+    "on the mean of its micro-batches' means, as DDP does, and not on the mean over tokens. For "
+    "that, give the number of labels: weight= in step.backward, or weigh= in trimtab.manage",
+)
+
+
+def give(draft: Draft, job: Measured, record: TuningRecord) -> Iterator[Advice]:
+    if any(profile.unweighted for profile in job.profiles):
+        yield _UNWEIGHTED
+    if not job.micro_batches:
+        return
+    group = draft.status.plan.group
+    processes = group.processes if group else processes_of(draft, job)
+    workers = len(job.profiles) * processes - (len(group.absent) if group else 0)
+    widths = (group.widths if group else []) or [1] * workers
+    if cost := micro_batches.shortfall(draft, job.micro_batches, widths, processes):
+        yield Advice(reason="ShortOfWorkers", message=f"the job is short of workers, so {cost}")
+    elif len(widths) > job.micro_batches:
+        yield _on_idle_replicas(draft, job, len(widths))
+    else:
+        yield from _on_imbalance(draft, job) if len(widths) > 1 else ()
+        yield from _on_small_passes(draft, job, record)
+
+
+def processes_of(draft: Draft, job: Measured) -> int:
+    """Workers in each pod of a job whose pods train whole."""
+    return draft.spec.processes_per_node or len(job.first.splits)
+
+
+def _on_idle_replicas(draft: Draft, job: Measured, replicas: int) -> Advice:
+    remedy = micro_batches.finer_shares(draft) or "raise global_batch_size"
+    return Advice(
+        reason="IdleReplicas",
+        message=f"{job.micro_batches} of the job's {replicas} replicas have a micro-batch, and the "
+        f"rest are idle. Ask for fewer workers; or to use them all, {remedy}",
+    )
+
+
+def _on_imbalance(draft: Draft, job: Measured) -> Iterator[Advice]:
+    """Only the Elastic loop shares a batch out by speed."""
+    balances = draft.status.level is Level.ELASTIC and draft.spec.remediation.mode is Mode.AUTO
+    lag = (max(split.compute for split in job.splits) - job.mean("compute")) / job.step_seconds
+    if balances and lag >= _LEAST_IMBALANCE and (remedy := micro_batches.finer_shares(draft)):
+        yield Advice(
+            reason="FinerShares",
+            message=f"the slowest rank computes for {min(lag, 1):.0%} of a step longer than the "
+            f"mean, and whole micro-batches cannot even that out. To win that time back, {remedy}",
+        )
+
+
+def _on_small_passes(draft: Draft, job: Measured, record: TuningRecord) -> Iterator[Advice]:
+    size, computing = job.knobs.micro_batch_size, job.mean("compute") / job.step_seconds
+    if not size or draft.spec.tuning.micro_batch_size or computing < _LEAST_COMPUTE:
+        return
+    passes = math.ceil(job.share / size)
+    room = min(proposals.memory_ceiling(job, record), job.share)
+    if room >= 2 * size:
+        yield Advice(
+            reason="IndependentSamples",
+            message=f"a rank makes {passes} passes of {count(size, 'sample')}, which take "
+            f"{min(computing, 1):.0%} of a step. Memory has room for passes of {room}, and larger "
+            f"ones are often faster. To have them tried, pass {DECLARE}",
+        )
