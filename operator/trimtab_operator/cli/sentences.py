@@ -63,6 +63,7 @@ _CAUSES = {
     "RetriesExhausted": "it kept failing",
     "FatalError": "a worker met an error that no retry can mend",
     "InvalidCommand": "its command cannot run",
+    "OwnCollective": "workers can only start together",
     "CapacityReturned": "there is room to grow back",
     "SlowCompute": "a node is slower than the others",
     "GpuThrottled": "a GPU is throttled",

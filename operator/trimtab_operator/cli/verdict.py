@@ -32,6 +32,7 @@ _REMEDIES = {
 # Conditions that are worth a sentence when they are false.
 _TROUBLES = {
     "Checkpointed": "It cannot save checkpoints",
+    "Joinable": "New workers cannot join it",
     "Admitted": "Its queue has not admitted it",
     "TelemetryAvailable": "Trimtab cannot see the GPUs' health",
     "AMDOverlap": "AMD's overlap profile is off",

@@ -9,6 +9,7 @@ from dataclasses import replace
 from trimtab_operator.policy import (
     bench,
     gangs,
+    latecomers,
     ledger,
     lifecycle,
     moving,
@@ -79,7 +80,7 @@ def _advance(draft: Draft) -> None:
     roster.replace(draft, releases.mismatched(draft))
     # The search for slow nodes is most of a large job's pass. After a fault, it has nothing to do.
     faults = suspects.review_gpus, bench.review, _watch_training, recovery.watch_standby
-    for step in (retries.give_up_if_fatal, *faults, moving.review, _staff):
+    for step in (retries.give_up_if_fatal, *faults, latecomers.review, moving.review, _staff):
         if not draft.status.phase.finished:
             step(draft)
 

@@ -44,5 +44,10 @@ def workers(draft: Draft) -> Iterator[tuple[Seat, WorkerReport]]:
             yield seat, replace(worker, pace=Pace.FINE) if outdated else worker
 
 
+def has_formed(draft: Draft) -> bool:
+    """Whether every worker of the current Plan's group has the job's state."""
+    return {worker.group for _, worker in workers(draft)} == {draft.status.plan.number}
+
+
 def is_waiting(worker: WorkerReport) -> bool:
     return worker.pace in _WAITS

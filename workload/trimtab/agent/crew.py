@@ -22,6 +22,7 @@ from trimtab.agent.messages import (
     Doomed,
     Exited,
     Exiting,
+    KeptOut,
     Raised,
     Ready,
     Spawned,
@@ -42,7 +43,7 @@ _KILL_SECONDS = 60.0  # freeing a large GPU context is slow
 _FLUSH_SECONDS = 2.0
 _MESSAGE_BYTES = 1024 * 1024
 _MAX_FALSE_STARTS = 3
-_MESSAGES = Beat, Ready, Spawned, Exited, Exiting, Raised, Doomed, Activity, StoreDied
+_MESSAGES = Beat, Ready, Spawned, Exited, Exiting, Raised, Doomed, KeptOut, Activity, StoreDied
 
 
 class LauncherError(RuntimeError):
@@ -171,6 +172,8 @@ class Crew:
                 elif self.attempt and isinstance(message, Beat):
                     self.attempt.team.hear(message, send)
                     self._on_beat(message)
+                elif self.attempt and isinstance(message, KeptOut):
+                    self.attempt.team.keep_out(message)
                 elif self.attempt:
                     self.attempt.note(self._secrets.mask_fields(message))  # before it is cut
                     self.fatal = self.fatal or self.attempt.fatal

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from trimtab.agent.command import Program
-from trimtab.agent.messages import PLAN_VARIABLE, SOCKET_VARIABLE, Start
+from trimtab.agent.messages import LATE_VARIABLE, PLAN_VARIABLE, SOCKET_VARIABLE, Start
 from trimtab.protocol import CONFIG_VARIABLE, WIDTH_VARIABLE, AgentConfig, decode
 
 
@@ -44,6 +44,8 @@ def for_worker(
         "TORCHELASTIC_USE_AGENT_STORE": hosted_store,
         "TORCHELASTIC_ERROR_FILE": f"{os.environ[SOCKET_VARIABLE]}-error-{local_rank}.json",
     }
+    if start.plan.group:
+        values[LATE_VARIABLE] = 1
     return {name: str(value) for name, value in values.items()}
 
 

@@ -18,6 +18,7 @@ from trimtab.protocol.tuning import Profile
 
 SOCKET_VARIABLE = "TRIMTAB_SOCKET"
 PLAN_VARIABLE = "TRIMTAB_PLAN"
+LATE_VARIABLE = "TRIMTAB_LATE"  # set for a worker that starts while an Elastic group trains
 ACTIVITY_SECONDS = 0.25  # the least between one sender's `Activity` messages
 _READ_SECONDS = 2.0
 
@@ -90,6 +91,15 @@ class Doomed:
     summary: str
     traceback: str
     certain: bool  # else it counts only if the exit code is not 0
+
+
+@dataclass(frozen=True)
+class KeptOut:
+    """A worker that started late is blocked in, or has failed in, a call of torch.distributed."""
+
+    plan: int
+    local_rank: int
+    call: str
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trimtab.agent import failures, processes, profiles
-from trimtab.agent.messages import Beat
+from trimtab.agent.messages import Beat, KeptOut
 from trimtab.protocol import (
     MAX_TIMINGS,
     Cause,
@@ -71,6 +71,7 @@ class _Seat:
     kill_at: float = math.inf
     respawning: bool = False
     gpu: str = ""  # as its last process reported it
+    kept_out_by: str = ""  # a call of the script's own, which is no fault of the seat's
 
 
 class Team:
@@ -122,6 +123,13 @@ class Team:
         self._lines.pop(local_rank, None)
         if old:
             seat.crashes, seat.failure, seat.gpu = old.crashes, old.failure, old.gpu
+            seat.kept_out_by = old.kept_out_by
+
+    def keep_out(self, message: KeptOut) -> None:
+        """It counts only of a worker that has yet to reach `join`."""
+        seat = self._seats.get(message.local_rank)
+        if seat and message.plan >= seat.born and message.local_rank not in self._lines:
+            seat.kept_out_by = message.call
 
     def hear(self, beat: Beat, send: Send) -> None:
         seat, now = self._seats.get(beat.local_rank), time.monotonic()
@@ -137,7 +145,7 @@ class Team:
         if beat.step is not None and (line is None or beat.step != line.beat.step):
             self._note_step(beat.worker.group, now)
         if seat:
-            seat.gpu = beat.worker.gpu or seat.gpu
+            seat.gpu, seat.kept_out_by = beat.worker.gpu or seat.gpu, ""
             seat.crashes = 0 if now - seat.filled >= _PROBATION_SECONDS else seat.crashes
         if seat and beat.terminated and self.regroups:  # perhaps by a person, and not with its pod
             seat.kill_at = min(seat.kill_at, now + _STRAY_SIGTERM_SECONDS)
@@ -153,7 +161,8 @@ class Team:
         for local_rank, seat in self._seats.items():
             if seat.pid == pid and not seat.emptied:
                 line = self._lines.pop(local_rank, None)
-                suspect = failure.cause is Cause.DEVICE or not (line and line.beat.worker.group)
+                started = seat.kept_out_by or (line and line.beat.worker.group)
+                suspect = failure.cause is Cause.DEVICE or not started
                 seat.crashes = seat.crashes + 1 if suspect else 0
                 seat.failure, seat.emptied = failure, time.monotonic()
                 seat.kill_at = min(seat.kill_at, seat.emptied + patience)
@@ -206,6 +215,7 @@ class Team:
             workers=tuple(map(self._worker, sorted(self._seats))) if level is Level.ELASTIC else (),
             failure=report.failure or max(known, key=lambda each: each.time, default=None),
             saves=next((line.beat.saves for line in lines if line.beat.saves), None),
+            kept_out_by=max((seat.kept_out_by for seat in self._seats.values()), default=""),
             step=self._step,
             quiet_seconds=idle if overdue else 0.0,
             stalled_seconds=idle if level is Level.ELASTIC else report.stalled_seconds,
@@ -241,6 +251,8 @@ class Team:
 
     def _pause(self, seat: _Seat) -> float:
         """Before a respawn."""
+        if seat.kept_out_by:
+            return _LONGEST_BACKOFF_SECONDS
         if seat.crashes:
             return min(2.0 ** min(seat.crashes - 1, 10), _LONGEST_BACKOFF_SECONDS)
         return 0.0 if self.plan.group and self.plan.group.paused else _RESPAWN_SECONDS

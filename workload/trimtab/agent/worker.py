@@ -20,7 +20,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from trimtab.agent import fatal, messages
+from trimtab.agent import fatal, latecomer, messages
 from trimtab.agent.masking import head, tail
 from trimtab.protocol import MAX_FAILURE_CHARS, encode
 
@@ -51,6 +51,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
         if code and os.getpid() == pid:  # and not a fork that the script made
             if fatal.explains(ending):
                 fatal.tell()
+            _tell_if_kept_out(plan, latecomer.failed_in(ending.__context__))
             reason = tail(_reason(ending), MAX_FAILURE_CHARS)
             messages.tell(messages.Exiting(plan, rank, code, reason))
         raise
@@ -63,6 +64,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
             raised = messages.Raised(
                 plan, rank, head(summary, MAX_FAILURE_CHARS), tail(text, MAX_FAILURE_CHARS)
             )
+            _tell_if_kept_out(plan, latecomer.failed_in(error))
             messages.tell(raised)
         sys.excepthook(type(error), error, error.__traceback__)
         if doomed:  # only now, since the answer is a SIGKILL
@@ -140,17 +142,25 @@ def _reason(ending: SystemExit) -> str:
     return "".join(traceback.format_exception(ending.__context__)) if ending.__context__ else ""
 
 
+def _tell_if_kept_out(plan: int, call: str) -> None:
+    if call and messages.LATE_VARIABLE in os.environ:
+        messages.tell(messages.KeptOut(plan, int(os.environ["LOCAL_RANK"]), call))
+
+
 def start_pulse(plan: int) -> None:
     """Report this process's collectives to the agent, until it exits."""
     done = threading.Event()
 
     def pulse() -> None:
         count = 0
+        lookout = latecomer.Lookout() if messages.LATE_VARIABLE in os.environ else None
         with contextlib.suppress(OSError), messages.connect() as agent:
             while not done.wait(messages.ACTIVITY_SECONDS):
                 count, before = _count_collectives(), count
                 if count != before:
                     agent.sendall(encode(messages.Activity(plan, collective=True)))
+                if lookout:
+                    _tell_if_kept_out(plan, lookout.blocked_in())
 
     def stop() -> None:  # a daemon thread that is inside torch when Python ends aborts the process
         done.set()
