@@ -4047,7 +4047,7 @@ spec:
                       type: string
                     type:
                       description: Admitted, PodsReady, Running, Suspended, Succeeded, Failed, Checkpointed,
-                        TensorParallel, AMDOverlap or TelemetryAvailable.
+                        Joinable, TensorParallel, AMDOverlap or TelemetryAvailable.
                       type: string
                   required:
                   - type

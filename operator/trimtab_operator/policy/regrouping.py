@@ -136,9 +136,7 @@ def _why_adjust(draft: Draft, able: Able, current: Lineup, wanted: Lineup) -> Pr
 
 
 def _is_settled(draft: Draft, liveness: Liveness) -> bool:
-    """Whether the current Plan's group has formed, and has its state."""
-    groups = {worker.group for _, worker in group.workers(draft)}
-    return groups == {draft.status.plan.number} and all(map(liveness.heard, draft.members))
+    return group.has_formed(draft) and all(map(liveness.heard, draft.members))
 
 
 def _announce(draft: Draft) -> None:
