@@ -188,7 +188,8 @@ def test_a_managed_job_restarts_to_grow_only_if_that_shortens_the_step(size, pod
     world.nodes[world.lost[0]] = sound
     assert len(world.train(10).members) == pods
     world.nodes[world.lost[1]] = sound
-    assert len(world.train(10).members) == 4
+    world.until(lambda: len(world.members) == 4, 10)
+    assert "ShortOfWorkers" not in advice(world)
 
 
 def test_small_passes_with_memory_to_spare_get_advice():

@@ -65,7 +65,7 @@ def shortfall(draft: Draft, count: int, widths: Sequence[int], processes: int) -
         return None
     message = (
         f"a step takes up to {wording.times(slowdown)} as long as at full size, since "
-        f"micro-batches move whole, and it has {count}. "
+        f"micro-batches move whole ({count} in a step). "
         f"{'Raise' if draft.spec.spares else 'Set'} spec.spares to fill such a gap at once"
     )
     even = Fraction(count, sum(widths)) / step_time(count, full)

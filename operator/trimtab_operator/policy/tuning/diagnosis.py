@@ -22,6 +22,7 @@ def describe(draft: Draft) -> None:
     status = draft.status
     if status.performance and status == draft.snapshot.job.status:
         return
+    micro_batch_advice.forget_shortfall(draft)
     if status.phase.finished:
         _note_last_knobs(draft)
     if not (job := measure(draft)):

@@ -14,6 +14,7 @@ from trimtab_operator.policy.tuning.measured import Measured
 from trimtab_operator.policy.wording import count
 
 _LEAST_IMBALANCE, _LEAST_COMPUTE = 0.1, 0.25  # of a step
+_SHORT = "ShortOfWorkers"
 _UNWEIGHTED = Advice(
     reason="UnweightedLoss",
     message="samples differ in their numbers of labels, and the loss has no weight. The job trains "
@@ -32,12 +33,20 @@ def give(draft: Draft, job: Measured, record: TuningRecord) -> Iterator[Advice]:
     workers = len(job.profiles) * processes - (len(group.absent) if group else 0)
     widths = (group.widths if group else []) or [1] * workers
     if cost := micro_batches.shortfall(draft, job.micro_batches, widths, processes):
-        yield Advice(reason="ShortOfWorkers", message=f"the job is short of workers, so {cost}")
+        yield Advice(reason=_SHORT, message=f"with {count(workers, 'worker')}, {cost}")
     elif len(widths) > job.micro_batches:
         yield _on_idle_replicas(draft, job, len(widths))
     else:
         yield from _on_imbalance(draft, job) if len(widths) > 1 else ()
         yield from _on_small_passes(draft, job, record)
+
+
+def forget_shortfall(draft: Draft) -> None:
+    """Figures outlast their Plan until there are new ones, but the next may not be short."""
+    status = draft.status
+    replanned = status.plan.number != draft.snapshot.job.status.plan.number
+    if status.performance and replanned and not status.phase.finished:
+        status.performance.advice = [a for a in status.performance.advice if a.reason != _SHORT]
 
 
 def processes_of(draft: Draft, job: Measured) -> int:
