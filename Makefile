@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The version that the tests and the published figures use.
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test test-gpu lint e2e chaos bench generate
+.PHONY: setup demo test test-all test-gpu lint e2e chaos bench generate
 
 setup: .venv/ready
 
@@ -17,10 +17,12 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/trimtab demo
 
+test: TIER := -m 'not slow'
+
 # Hundreds of processes import our sources, and under PYTHONDONTWRITEBYTECODE each would compile them.
-test: setup
+test test-all: setup
 	$(BIN)/python -m compileall -q operator workload
-	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal $(TIER)
 
 # For a machine with a GPU, and a build of torch for it.
 test-gpu: setup

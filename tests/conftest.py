@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -6,6 +7,7 @@ pytest.register_assert_rewrite("tests.elastic.jobs")
 
 
 def pytest_collection_finish():
-    """On a busy machine, torch's threads spend most of their time waiting for each other."""
+    gc.freeze()  # or each full collection would walk all that torch and transformers have made
+    # On a busy machine, torch's threads spend most of their time waiting for each other.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)

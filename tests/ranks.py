@@ -1,5 +1,6 @@
 """Real ranks with torchrun's environment, forked from a server that has done nothing but import."""
 
+import gc
 import multiprocessing
 import os
 
@@ -34,6 +35,7 @@ def rank():
 
 
 def _main(rank, world, port, process_group, function, arguments):
+    gc.freeze()  # a collection would copy every page that the fork shares
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(world),

@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 SOURCES = "pyproject.toml", "README.md", ".gitignore", "operator", "workload"
 PIP = sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"

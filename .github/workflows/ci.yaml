@@ -20,18 +20,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, e2e]
+        target: [lint, test-all, e2e]
     env:
       TRIMTAB_E2E_PROVIDER: kind
     steps:
     - uses: actions/checkout@v4
       with:
         persist-credentials: false
+        fetch-depth: 0 # the upgrade test builds the last release
     - uses: actions/setup-python@v5
       with:
         python-version: "3.11"
         cache: pip
-    - if: matrix.target == 'test'
+    - if: matrix.target == 'test-all'
       run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends prometheus
     - if: matrix.target == 'e2e'
       uses: mamba-org/setup-micromamba@v2

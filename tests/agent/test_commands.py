@@ -14,6 +14,8 @@ from tests.local.runs import BIN, PATIENCE_SECONDS, Run, write
 from trimtab.agent.ports import reserve
 from trimtab_operator.api.status import Phase
 
+pytestmark = pytest.mark.slow
+
 PROBE = Path(__file__).with_name("probe.py")
 CONTRARY = "--nnodes=5 --node_rank=3 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:1".split()  # noqa: SIM905
 ONCE = {"remediation": {"maxRetries": 0}}

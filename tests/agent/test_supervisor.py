@@ -90,6 +90,7 @@ def test_workers_outlast_a_lost_connection_and_older_plans(tmp_path):
 
 
 @pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"', "sh"]], ids=["direct", "wrapped"])
+@pytest.mark.slow
 def test_collectives_are_activity(tmp_path, wrapper):
     write(
         tmp_path / "train.py",

@@ -15,6 +15,8 @@ from trimtab.agent.command import BOOT
 from trimtab.agent.messages import PLAN_VARIABLE, SOCKET_VARIABLE
 from trimtab_operator.api.status import Phase
 
+pytestmark = pytest.mark.slow
+
 MIRROR = """
 import atexit, pickle, sys
 class Own: pass

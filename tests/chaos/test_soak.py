@@ -16,6 +16,7 @@ SEED, COMMAND = 5, ".venv/bin/pytest tests/chaos"
 QUICK = KILL_WORKER, STOP_WORKER, FILL_DISK  # none of them has torch imported again
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     trial, record = schedule.draw(SEED, 0, QUICK, rounds=3), Record()
     with record.job(SEED, 0, trial, COMMAND), Machine(tmp_path, trial) as arena:

@@ -236,6 +236,7 @@ def save_and_exit(root):
     Job(root).begin()
 
 
+@pytest.mark.slow
 def test_a_process_outlives_its_write(job):
     assert launch(1, save_and_exit, job.root) == [0]
     assert job.chief.newest()

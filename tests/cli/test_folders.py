@@ -47,6 +47,7 @@ def edit(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+@pytest.mark.slow
 def test_a_run_is_read_and_followed_while_it_runs(trimtab, tmp_path):
     with start(tmp_path, WAITER, nodes=2, spares=1) as run:
         run.wait_for_output("hello from", count=2)

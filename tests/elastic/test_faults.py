@@ -1,5 +1,7 @@
 """Lose workers at every point of a step and of a recovery, and lose no step."""
 
+import pytest
+
 from tests.elastic.jobs import PATIENT, Job, sizes
 from tests.elastic.scenario import LEADER, Fault, Scenario
 from trimtab.protocol import Level
@@ -37,6 +39,7 @@ def test_faults_at_every_point(tmp_path):
     assert (status.level, status.step, status.checkpoint.step) == (Level.ELASTIC, 36, 36)
 
 
+@pytest.mark.slow
 def test_survivors_hold_their_state_through_a_stop_and_a_hang(tmp_path):
     faults = (
         Fault("evaluate", 1, LEADER, "dawdle"),
@@ -53,6 +56,7 @@ def test_survivors_hold_their_state_through_a_stop_and_a_hang(tmp_path):
     assert len(job.journal("result")) == 1
 
 
+@pytest.mark.slow
 def test_a_spare_steps_in_and_a_smaller_job_goes_on_and_grows_back(tmp_path):
     faults = (
         Fault("evaluate", 1, 0, "hold"),
@@ -84,6 +88,7 @@ def test_a_spare_steps_in_and_a_smaller_job_goes_on_and_grows_back(tmp_path):
     assert len(job.journal("result")) == 1
 
 
+@pytest.mark.slow
 def test_a_wrapped_script_that_stops_early_and_has_nowhere_to_save(tmp_path):
     faults = (
         Fault("reduce", 2, 2),

@@ -5,6 +5,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.elastic import recipe, train_managed
@@ -13,6 +14,8 @@ from tests.elastic.scenario import Fault, Scenario, journal
 from tests.local.runs import BIN, PATIENCE_SECONDS, Run
 from trimtab.protocol import Level
 from trimtab_operator.api.status import Phase
+
+pytestmark = pytest.mark.slow
 
 SAVED = {"path": "saved"}
 

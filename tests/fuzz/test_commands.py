@@ -16,6 +16,8 @@ from tests.seeded import fuzzing
 from trimtab.agent.command import CommandError, Program, parse, split_python
 from trimtab.protocol import MAX_WORKERS, AgentConfig, decode
 
+pytestmark = pytest.mark.slow
+
 CONFIG = AgentConfig("job", "127.0.0.1", 1, "token")
 PYTHON = sys.executable
 # From torchrun itself, so that a flag that a newer torch adds shows here.

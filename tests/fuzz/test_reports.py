@@ -26,6 +26,8 @@ from trimtab_operator.kube.metrics import jobs
 from trimtab_operator.policy.decide import decide
 from trimtab_operator.policy.plans import current_plan
 
+pytestmark = pytest.mark.slow
+
 MAX_STATUS_BYTES = 100_000
 
 

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 
 from tests.local.runs import Run
 from trimtab_operator.api.status import Phase
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples/levels"
 

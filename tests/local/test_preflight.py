@@ -1,6 +1,10 @@
 """Real agents run real probes, and then train on the port that those used."""
 
+import pytest
+
 from tests.local.runs import Run, write
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
     import os

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import psutil
+import pytest
 import torch
 
 from tests.local.runs import BIN, NO_TORCH, PATIENCE_SECONDS, Run, write
@@ -17,6 +18,7 @@ def remedies(status):
     return [(each.action, each.reason) for each in status.decisions if each.action in actions]
 
 
+@pytest.mark.slow
 def test_the_gpt_ends_with_torchruns_weights_after_three_faults(tmp_path):
     options = ["--steps=40", "--save-every=4", "--width=16", "--context=16", "--layers=1"]
     with reserve("127.0.0.1") as port:
@@ -89,6 +91,7 @@ def test_old_workers_and_their_children_are_dead_before_new_ones_start(tmp_path)
     assert (status.phase, status.restarts) == (Phase.SUCCEEDED, 1)
 
 
+@pytest.mark.slow
 def test_the_first_failure_is_blamed_even_if_it_exits_last(tmp_path):
     write(
         tmp_path / "train.py",

@@ -7,6 +7,8 @@ import pytest
 from tests.local.runs import Run, write
 from trimtab_operator.api.status import Phase
 
+pytestmark = pytest.mark.slow
+
 # Local rank 1 dies when told to, and its successors hang before they reach the loop.
 WORKER = """
     import os, sys, time

@@ -7,6 +7,8 @@ import pytest
 from tests.local.runs import NO_TORCH, Run, until, write
 from trimtab_operator.api.status import Phase
 
+pytestmark = pytest.mark.slow
+
 # It saves on SIGTERM, which takes until the test lets it go, and then exits as if it had finished.
 SAVER = """
 import os, signal, subprocess, time

@@ -3,11 +3,14 @@
 import gc
 import weakref
 
+import pytest
 import torch.distributed as dist
 
 from tests.managed.test_run import build
 from tests.ranks import launch
 from trimtab.managed.peers import Peers
+
+pytestmark = pytest.mark.slow
 
 
 def end_a_script():

@@ -1,7 +1,11 @@
 """Replicas that lose workers under `trimtab run`, held to one plain process."""
 
+import pytest
+
 from tests.elastic.jobs import PATIENT, Job, widths
 from tests.elastic.scenario import LEADER, Fault, Scenario
+
+pytestmark = pytest.mark.slow
 
 
 def test_replicas_narrow_and_widen_again_with_faults_during_the_reshard(tmp_path):

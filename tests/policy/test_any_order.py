@@ -20,6 +20,8 @@ from trimtab_operator.policy.decide import decide
 from trimtab_operator.policy.plans import current_plan
 from trimtab_operator.policy.snapshot import NodeView
 
+pytestmark = pytest.mark.slow
+
 SEARCH = settings(
     max_examples=int(os.environ.get("TRIMTAB_EXAMPLES", 25)),
     stateful_step_count=30,

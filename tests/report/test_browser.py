@@ -10,6 +10,8 @@ from tests.local.runs import Run
 from tests.report import jobs
 from trimtab_operator.api.status import Phase
 
+pytestmark = pytest.mark.slow
+
 MARKUP = (
     "\"'></title></pre></style></svg><script>document.title='ran'</script>"
     "<img src=missing.png onerror=alert(1)> &amp; {{ 7 * 7 }} <!--"

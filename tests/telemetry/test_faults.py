@@ -11,6 +11,8 @@ from trimtab_operator.telemetry.origin import Node
 from trimtab_operator.telemetry.prometheus import Prometheus, PrometheusSettings
 from trimtab_operator.telemetry.readings import read
 
+pytestmark = pytest.mark.slow
+
 ONSET = -420
 BLANK = 9223372036854775794
 

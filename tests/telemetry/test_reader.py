@@ -11,6 +11,8 @@ from trimtab_operator.telemetry.prometheus import PrometheusError, PrometheusSet
 from trimtab_operator.telemetry.reader import Reader
 from trimtab_operator.telemetry.readings import read
 
+pytestmark = pytest.mark.slow
+
 NODES = {"a": Node(("192.0.2.1",), 1)}
 
 

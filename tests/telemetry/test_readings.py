@@ -18,6 +18,8 @@ from trimtab_operator.telemetry.prometheus import (
 from trimtab_operator.telemetry.readings import read
 from trimtab_operator.telemetry.xid import STEP
 
+pytestmark = pytest.mark.slow
+
 NOW = 1_750_000_000
 START = -1800
 TEMP = "DCGM_FI_DEV_GPU_TEMP"

@@ -21,6 +21,8 @@ from tests.ranks import launch
 from trimtab.protocol import TIMED_SPANS
 from trimtab.tuning import stopwatch
 
+pytestmark = pytest.mark.slow
+
 DELAY = 0.05
 
 

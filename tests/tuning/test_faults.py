@@ -1,7 +1,11 @@
 """Under `trimtab run`, workers die and join while every knob turns in every step."""
 
+import pytest
+
 from tests.elastic.jobs import PATIENT, Job, widths
 from tests.elastic.scenario import Fault, Scenario
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_new_group_agrees_on_its_settings(tmp_path):

@@ -20,6 +20,8 @@ from trimtab.tuning import memory
 from trimtab.tuning.model import Arithmetic, in_full_precision
 from trimtab.tuning.profiler import Activity, Profiler
 
+pytestmark = pytest.mark.slow
+
 TICK = 1 / 128
 
 

@@ -22,6 +22,8 @@ from trimtab.protocol.tuning import Settings
 from trimtab.session.watch import Phase
 from trimtab.tuning import numbers
 
+pytestmark = pytest.mark.slow
+
 TURNS = [
     Settings(1, loader_workers=2, prefetch=1),
     Settings(2, loader_workers=1, prefetch=3, micro_batch_size=1, bucket_mib=1),

@@ -19,6 +19,8 @@ from trimtab.agent.vitals.monitor import Monitor, fit
 from trimtab.protocol import Cause, Failure, Plan, Report, Stage, State, Timing, WorkerReport
 from trimtab.protocol.vitals import MAX_GPUS, MAX_LINKS, Gpu, Link, Vitals
 
+pytestmark = pytest.mark.slow
+
 HANG, CRASH, LOST, DRIVER_NOT_LOADED = -1, -2, 15, 9
 UUID = "GPU-00000000-1111-2222-3333-444444444444"
 
