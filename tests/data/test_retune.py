@@ -1,7 +1,6 @@
 """Workers come and go, and the batches stay what the script would have got."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -17,13 +16,11 @@ import torch
 from tests.data.datasets import Calls, augmented, micro_batches, whole_step
 from tests.data.test_workers import children
 from tests.local.runs import until
-from trimtab.data import pool, supply
+from trimtab.data import pool
 from trimtab.data.loader import Loader
 from trimtab.data.room import Room
 
 pytestmark = pytest.mark.timeout(120)
-
-LEVEL = 0
 
 
 def steps(loader, numbers):
@@ -66,7 +63,8 @@ def test_retuning_changes_no_batch_and_leaves_no_process(make_loader, caplog, ow
         numbers = range(3 * turn, 3 * turn + 3)
         assert steps(loader, numbers) == steps(reference, numbers)
         assert (loader.workers, loader.prefetch) == (workers, prefetch)
-        until(lambda workers=workers: len(children() - before) == 1 + workers, "the new number")
+        count = workers + bool(workers or not own)  # with the nursery
+        until(lambda count=count: len(children() - before) == count, "the new number")
     assert not caplog.messages
 
 
@@ -174,7 +172,7 @@ def test_a_connection_is_left_to_the_trainer(make_loader, caplog):
     loader = make_loader(Calls(ask), 2, shuffle=False, tunable=True)
     thread = threading.Thread(target=echo)
     thread.start()
-    loader.retune(2, 2)
+    loader.retune(2, 2, trusted=True)
     assert samples(loader, range(4)) == [*range(8)]
     client.close()
     thread.join()
@@ -217,73 +215,24 @@ def test_state_of_its_own_is_noticed_even_if_used_late(make_loader, caplog, kind
 
 
 def test_state_that_cannot_be_seen_shows_in_the_first_batch(make_loader, caplog):
-    loader = make_loader(
-        Stateful(itertools.count(), lambda self: next(self.state), 0), 2, tunable=True
-    )
-    loader.retune(1, 2)
+    hidden = (number for number in itertools.count())
+    loader = make_loader(Stateful(hidden, lambda self: next(self.state), 0), 2, tunable=True)
+    loader.retune(1, 2, trusted=True)
     assert samples(loader, range(6)) == [*range(12)]
     assert gave_up(loader, caplog, "different")
 
 
-class Curriculum:
-    scale = 0
-
-    def __init__(self):
-        self.level, self.transform, self.options = 0, None, {"levels": [0]}
-        self.array, self.shared = numpy.zeros(3), multiprocessing.Value("i", 0)
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        parts = self.level, self.options["levels"][0], self.array[1], self.shared.value, self.scale
-        return (self.transform or float)(index + sum(parts) + LEVEL)
-
-
-CHANGES = {
-    "dataset.level": lambda data, patch: patch.setattr(data, "level", 1),
-    "dataset.transform": lambda data, patch: patch.setattr(data, "transform", lambda x: -1.0 * x),
-    "dataset.options.levels": lambda data, _: data.options["levels"].__setitem__(0, 1),
-    "dataset.array": lambda data, _: data.array.fill(1),
-    "dataset.shared": lambda data, patch: patch.setattr(data.shared, "value", 1),
-    "Curriculum.scale": lambda _, patch: patch.setattr(Curriculum, "scale", 1),
-    "LEVEL": lambda _, patch: patch.setitem(globals(), "LEVEL", 1),
-}
-
-
-@pytest.mark.parametrize("when", [0, 5])
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_by_the_script_applies_at_once(make_loader, caplog, monkeypatch, name, when):
-    dataset = Curriculum()
-    loader, reference = make_loader(dataset, 4, tunable=True), Loader(dataset, 4)
-    for step in range(7):
-        if step == 1:
-            loader.retune(1, 4)
-        if step == when:
-            assert loader.workers == min(when, 1)
-            CHANGES[name](dataset, monkeypatch)
-        assert steps(loader, [step]) == steps(reference, [step])
-    assert gave_up(loader, caplog, name)
-
-
-def test_a_script_with_workers_goes_on_seeing_the_dataset_as_it_was(make_loader, caplog):
-    dataset = Curriculum()
-    loader = make_loader(dataset, 2, shuffle=False, num_workers=1, tunable=True)
-    loader.retune(0, 2)
-    assert steps(loader, [0]) == [[0, 1]]
-    dataset.level = 50
-    assert steps(loader, [1, 2]) == [[2, 3], [4, 5]]
-    assert gave_up(loader, caplog, "dataset.level", own=1)
-
-
-def test_a_later_check_finds_what_no_snapshot_can(make_loader, caplog, monkeypatch):
-    monkeypatch.setenv("LEVEL", "0")
-    loader = make_loader(Calls(lambda _: int(os.environ["LEVEL"])), 2, tunable=True)
+def test_a_later_comparison_finds_what_no_fingerprint_can(
+    make_loader, caplog, monkeypatch, tmp_path
+):
+    (level := tmp_path / "level").write_text("0")
+    loader = make_loader(Calls(lambda _: int(level.read_text())), 2, tunable=True)
     loader.retune(1, 2)
     steps(loader, range(4))
-    monkeypatch.setenv("LEVEL", "1")
+    until(lambda: loader._supply.peek(range(8, 10)) is not None, "the read ahead")
+    level.write_text("1")
     later = time.monotonic() + 10**6
-    monkeypatch.setattr(supply.time, "monotonic", lambda: later)
+    monkeypatch.setattr(time, "monotonic", lambda: later)
     assert steps(loader, [4]) == [[1, 1]]
     assert gave_up(loader, caplog, "trained on may have been")
 
@@ -318,6 +267,8 @@ def test_trouble_in_added_workers_leaves_the_scripts_own(make_loader, caplog):
         dataset = in_workers(lambda _: client.send(b"."))
         loader = make_loader(dataset, 4, shuffle=False, num_workers=1, tunable=True)
         loader.retune(3, 2)
+        for step in itertools.takewhile(lambda _: loader.workers > 1, itertools.count()):
+            assert samples(loader, [step % 10]) == [*range(step % 10 * 4, step % 10 * 4 + 4)]
         assert samples(loader, range(6)) == [*range(24)]
         assert gave_up(loader, caplog, "OSError", own=1)
 

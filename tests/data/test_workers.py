@@ -31,9 +31,10 @@ def children():
     return {child.pid for child in psutil.Process().children(recursive=True) if not gone(child.pid)}
 
 
-def test_workers_start_at_once_stay_warm_and_close(make_loader):
+def test_workers_stay_warm_through_an_epoch_and_close(make_loader):
     before = children()
     loader = make_loader(Calls(lambda _: os.getpid()), 6, num_workers=2)
+    whole_step(loader, 0)
     until(lambda: len(children() - before) == 3, "the workers and their nursery")
     workers = children() - before
     seen = set()
@@ -66,19 +67,19 @@ def test_workers_outlive_the_thread_that_made_them(make_loader):
     assert whole_step(loader, 1) == [2, 3]
 
 
-def test_the_last_layout_is_prefetched_and_nothing_is_fetched_twice(make_loader):
-    fetches = torch.zeros(1000).share_memory_()
-
+def test_the_last_layout_is_prefetched_and_nothing_is_fetched_twice(make_loader, tmp_path):
     def fetch(index):
-        fetches[index] += 1
+        with (tmp_path / str(index)).open("a") as file:
+            file.write(".")
         return index
 
     loader = make_loader(Calls(fetch), 4, shuffle=False, num_workers=1)
     list(micro_batches(loader, 0, 0, 1, 4))
     list(micro_batches(loader, 100, 1, 2, 4))
-    until(lambda: fetches[407] == 1, "the fetch ahead")
+    until(lambda: (tmp_path / "407").exists(), "the fetch ahead")
     assert next(micro_batches(loader, 101, 1, 2, 4)).data.tolist() == [406, 407]
-    assert fetches[400:408].tolist() == [0, 0, 1, 1, 0, 0, 1, 1]
+    fetches = {path.name: path.read_text() for path in tmp_path.glob("40[0-7]")}
+    assert fetches == dict.fromkeys(["402", "403", "406", "407"], ".")
 
 
 class Awkward(Exception):

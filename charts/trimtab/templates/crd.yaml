@@ -3838,7 +3838,9 @@ spec:
                     - message: min must not exceed max
                       rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                   loaderWorkers:
-                    description: Loader processes for each rank.
+                    description: Loader processes for each rank. A bound above 0 also allows them for
+                      a dataset that is too large or opaque to check for changes, so set one only if the
+                      script never changes it.
                     properties:
                       max:
                         description: The most.

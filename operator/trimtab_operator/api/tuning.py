@@ -35,7 +35,8 @@ class Tuning(Model):
     Disabled does neither. Only Auto applies the bounds below."""
 
     loader_workers: WorkerBounds | None = None
-    """Loader processes for each rank."""
+    """Loader processes for each rank. A bound above 0 also allows them for a dataset that is too
+    large or opaque to check for changes, so set one only if the script never changes it."""
 
     prefetch: Bounds | None = None
     """How many micro-batches each loader process reads ahead."""

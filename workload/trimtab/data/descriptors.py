@@ -15,6 +15,11 @@ class Descriptor(NamedTuple):
     flags: int
     offset: int
 
+    @property
+    def name(self) -> tuple[int, int, int]:
+        """Its number may be given to another file."""
+        return self.number, self.status.st_dev, self.status.st_ino
+
 
 def can_separate() -> bool:
     return os.path.isdir(_FOLDER)

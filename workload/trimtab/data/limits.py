@@ -4,6 +4,7 @@ import time
 
 from trimtab.data.room import Room, private_bytes
 from trimtab.data.supply import Supply
+from trimtab.data.worker import Unfit
 from trimtab.protocol.tuning import Loading
 
 _MEASURE_EVERY_SECONDS = 10.0
@@ -24,12 +25,17 @@ class Limits:
         supply = self._supply
         self._measure()
         most_workers = supply.own
-        if supply.tunable:
+        if supply.tunable and not supply.unchecked:
             each = max(self._worker_bytes or _UNMEASURED_WORKER_BYTES, _LEAST_WORKER_BYTES)
             most_workers = max(supply.own, self._room.most_workers(self._workers, each))
         sample_bytes = max(supply.costs.sample_bytes, _LEAST_SAMPLE_BYTES)
         most_samples = self._room.most_samples(self._waiting, sample_bytes)
-        return Loading(*supply.costs.seconds(samples), self._room.cpus, most_workers, most_samples)
+        return Loading(
+            *supply.costs.seconds(samples),
+            self._room.cpus,
+            most_workers,
+            most_samples,
+        )
 
     def _measure(self) -> None:
         pool, now = self._supply.pool, time.monotonic()
@@ -39,7 +45,10 @@ class Limits:
         if pid:
             self._worker_bytes = max(self._worker_bytes, private_bytes(pid))
         self._room = Room.measure()
-        self._supply.make_way(self._room.memory)
+        # The nursery keeps each page that the trainer rewrites. The job's needs come first.
+        optional = None if self._supply.own else pool
+        if optional is not None and self._room.memory < private_bytes(optional.nursery_pid):
+            self._supply.give_up(Unfit("the pod is nearly out of memory"))
         self._workers = self._supply.workers
         self._waiting = sum(map(len, pool.ready)) if pool else 0
         self._due = now if pool and not pid else now + _MEASURE_EVERY_SECONDS

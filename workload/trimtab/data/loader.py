@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
+from trimtab.data.added import AddedWorkers
 from trimtab.data.device import Mover
 from trimtab.data.fetch import Fetcher
 from trimtab.data.limits import Limits
 from trimtab.data.meter import Meter, count_targets, count_tokens
 from trimtab.data.order import Order, require_at_least
-from trimtab.data.pool import PREFETCH
+from trimtab.data.own import OwnWorkers
 from trimtab.data.supply import Supply
 from trimtab.protocol.tuning import Loading
 
@@ -32,9 +33,12 @@ class MicroBatch(NamedTuple):
 class Loader:
     """Reads a map-style dataset. It keeps no position, so it has nothing to save or to rewind.
 
-    Make it before any process group: with workers it forks here, and they would otherwise hold the
-    group's sockets open. If `tunable` it forks here too, so as to have workers to give later. Use
-    it from one thread at a time.
+    Make it before any process group, or its workers will hold the group's sockets open. If it is
+    `tunable` and has no workers it forks here, so as to have some to give later. Use it from one
+    thread at a time.
+
+    With `copy_every`, the script's own workers copy the dataset once in so many positions and at no
+    other time. That is for standing in for a DataLoader whose epochs have that length.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class Loader:
         num_workers: int = 0,
         device: torch.device = _CPU,
         tunable: bool = False,
+        copy_every: int | None = None,
     ) -> None:
         require_at_least(1, global_batch_size=global_batch_size)
         require_at_least(0, num_workers=num_workers)
@@ -55,19 +60,26 @@ class Loader:
         self.device = torch.device(device)
         order = Order(_length(dataset), shuffle, operator.index(seed))
         fetch = Fetcher(dataset, collate_fn or default_collate, order)
-        self._supply = Supply(fetch, num_workers, tunable)
+        self._supply: Supply = (
+            OwnWorkers(fetch, num_workers, tunable, copy_every or order.length, not copy_every)
+            if num_workers
+            else AddedWorkers(fetch, tunable)
+        )
         self._limits = Limits(self._supply)
         self._mover = Mover(self.device)
         self._closed = False
         self._targets: set[int] = set()
         self._unexamined = _EXAMINED_BATCHES
-        self.prefetch = PREFETCH
         self.meter = Meter()
 
     @property
     def workers(self) -> int:
         """It returns to the script's own number, at any time, if others prove unfit."""
         return self._supply.workers
+
+    @property
+    def prefetch(self) -> int:
+        return self._supply.prefetch
 
     @property
     def collates_randomly(self) -> bool:
@@ -79,14 +91,15 @@ class Loader:
         """Whether its first samples differ in their numbers of targets."""
         return len(self._targets) > 1
 
-    def retune(self, workers: int, prefetch: int) -> None:
-        """Between steps. `workers` and `prefetch` then say what is in effect."""
+    def retune(self, workers: int, prefetch: int, trusted: bool = False) -> None:
+        """Between steps. `workers` and `prefetch` then say what is in effect.
+
+        Only a `trusted` dataset gets workers although a change to it could go unseen.
+        """
         require_at_least(0, workers=workers)
         require_at_least(1, prefetch=prefetch)
-        self._supply.resize(workers)
-        self.prefetch = prefetch
-        if self._supply.pool is not None:
-            self._supply.pool.prefetch = prefetch
+        self._supply.prefetch = prefetch
+        self._supply.resize(workers, trusted)
 
     def loading(self, samples_per_step: int) -> Loading:
         """What this rank's share of a step costs, and how far the loader may grow."""
@@ -97,10 +110,11 @@ class Loader:
 
         Workers read ahead into the next steps, as if those had the same spans.
         """
+        end = self._supply.begin(position, len(spans))
         for number, span in enumerate(spans):
             if self._closed:
                 raise RuntimeError("the loader is closed")
-            upcoming = itertools.islice(self._onwards(position, spans), number + 1, None)
+            upcoming = itertools.islice(self._onwards(position, end, spans), number + 1, None)
             yield MicroBatch(self._deliver(_shifted(span, position), upcoming), len(span))
         if self._mover.overlaps and spans:
             # The step's last pass is queued on the GPU: the next step's first batch can travel now.
@@ -132,9 +146,9 @@ class Loader:
         self.meter.copy_seconds += time.perf_counter() - fetched
         return data
 
-    def _onwards(self, position: int, spans: Sequence[range]) -> Iterator[range]:
-        """This rank's spans in this step and all later ones, if the layout stays as it is."""
-        for start in itertools.count(position, self.global_batch_size):
+    def _onwards(self, position: int, end: int, spans: Sequence[range]) -> Iterator[range]:
+        """This rank's spans in the steps that begin before `end`, if the layout stays as it is."""
+        for start in range(position, end, self.global_batch_size):
             yield from (_shifted(span, start) for span in spans)
 
 

@@ -1,14 +1,16 @@
-"""The process that forks a loader's workers, as copies of the trainer when the loader was made.
+"""The process that forks a loader's workers, so that all have one copy of the dataset.
 
-Later the trainer has process groups, threads and perhaps CUDA, and is no longer safe to fork.
+It also lets tuning add workers without forking a trainer that has process groups and threads.
 """
 
+import functools
 import gc
 import multiprocessing
 import os
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import wait
@@ -20,6 +22,7 @@ from typing import NamedTuple
 from trimtab.data.channel import Channel
 from trimtab.data.descriptors import Descriptor, open_descriptors, separate
 from trimtab.data.fetch import Fetcher
+from trimtab.data.fingerprint import Fingerprinter
 from trimtab.data.worker import PARENT_POLL_SECONDS, parent_lives, serve
 
 # These reach the whole process group. The trainer decides when to stop, and needs data until then.
@@ -39,14 +42,22 @@ class Fate(NamedTuple):
 class Nursery:
     """The trainer's end. It knows workers by number, and waits for no fork."""
 
-    def __init__(self, fetch: Fetcher, only_added: bool) -> None:
-        inherited = open_descriptors()
+    def __init__(
+        self,
+        fetch: Fetcher,
+        fingerprinter: Fingerprinter,
+        kept: Sequence[Descriptor],
+        only_added: bool,
+    ) -> None:
+        """It lets go of all descriptors but `kept`, or it would hold a group's sockets open."""
+        inherited, names = open_descriptors(), {each.name for each in kept}
+        dropped = [each for each in inherited if each.name not in names]
         self.channel, theirs = Channel.pair()
         self._numbers = count()
         self._fates: dict[int, Fate] = {}
         self._lives = True
-        keeper = _Keeper(fetch, theirs, inherited)
-        process = _FORK.Process(target=keeper.run, args=(self.channel, only_added))
+        keeper = _Keeper(fetch, fingerprinter, theirs, inherited)
+        process = _FORK.Process(target=keeper.run, args=(self.channel, dropped, only_added))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
         try:
             process.start()
@@ -58,12 +69,15 @@ class Nursery:
         # sure to run before that.
         self.close = Finalize(self, _stop, (process, self.channel), exitpriority=0)
 
-    def fork(self, added: bool) -> tuple[int, Channel]:
-        """A new worker's number, and the line to it, which can be written to at once."""
+    def fork(self, budget: float | None) -> tuple[int, Channel]:
+        """A new worker's number, and the line to it, which can be written to at once.
+
+        An added worker has a `budget` for its fingerprints, and one of the script's own has none.
+        """
         number, (ours, theirs) = next(self._numbers), Channel.pair()
         self._fates[number] = Fate()
         with suppress(OSError):  # The worker's line then ends, as if it had died.
-            self.channel.send((number, added), theirs.fileno())
+            self.channel.send((number, budget), theirs.fileno())
         theirs.close()
         return number, ours
 
@@ -112,11 +126,18 @@ def _stop(process: BaseProcess, channel: Channel) -> None:
 class _Keeper:
     """The nursery's own end. It runs none of the script's code, and no thread."""
 
-    def __init__(self, fetch: Fetcher, channel: Channel, inherited: list[Descriptor]) -> None:
-        self._fetch, self._channel, self._inherited = fetch, channel, inherited
+    def __init__(
+        self,
+        fetch: Fetcher,
+        fingerprinter: Fingerprinter,
+        channel: Channel,
+        inherited: list[Descriptor],
+    ) -> None:
+        self._fetch, self._fingerprinter = fetch, fingerprinter
+        self._channel, self._inherited = channel, inherited
         self._workers: dict[int, BaseProcess] = {}
 
-    def run(self, trainers_end: Channel, only_added: bool) -> None:
+    def run(self, trainers_end: Channel, dropped: list[Descriptor], only_added: bool) -> None:
         try:
             for number in _IGNORED_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
@@ -124,8 +145,9 @@ class _Keeper:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
             gc.freeze()  # A collection would write to every object, and so copy its page.
             trainers_end.close()
+            separate(dropped, strictly=True)
             if only_added:
-                _step_aside(self._inherited)
+                _step_aside()
             with suppress(EOFError, ConnectionError):
                 while parent_lives() and self._attend():
                     self._reap()
@@ -142,15 +164,15 @@ class _Keeper:
         sentinels = [worker.sentinel for worker in self._workers.values()]
         if line not in wait([line, *sentinels], PARENT_POLL_SECONDS):
             return True
-        (number, added), descriptor = self._channel.receive()
+        (number, budget), descriptor = self._channel.receive()
         if descriptor is not None:
-            self._fork(number, added, Channel(socket.socket(fileno=descriptor)))
+            self._fork(number, budget, Channel(socket.socket(fileno=descriptor)))
         elif number in self._workers:
             self._workers[number].kill()
         return number is not None
 
-    def _fork(self, number: int, added: bool, line: Channel) -> None:
-        worker = _FORK.Process(target=self._work, args=(line, added), daemon=True)
+    def _fork(self, number: int, budget: float | None, line: Channel) -> None:
+        worker = _FORK.Process(target=self._work, args=(line, budget), daemon=True)
         try:
             worker.start()
         except OSError:
@@ -160,13 +182,14 @@ class _Keeper:
             self._channel.send((number, Fate(worker.pid)))
         line.close()
 
-    def _work(self, line: Channel, added: bool) -> None:
+    def _work(self, line: Channel, budget: float | None) -> None:
         self._channel.close()
-        if added:
-            _step_aside(self._inherited)
+        separate(self._inherited, strictly=budget is not None)
+        if budget is None:
+            serve(self._fetch, line, None)
         else:
-            separate(self._inherited, strictly=False)
-        serve(self._fetch, line, added)
+            _step_aside()
+            serve(self._fetch, line, functools.partial(self._fingerprinter.take, budget))
 
     def _reap(self) -> None:
         for number, worker in list(self._workers.items()):
@@ -175,8 +198,7 @@ class _Keeper:
                 self._workers.pop(number).close()
 
 
-def _step_aside(inherited: list[Descriptor]) -> None:
+def _step_aside() -> None:
     """For a process that the job can do without: be the first to go if memory runs out."""
-    separate(inherited, strictly=True)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,22 +1,25 @@
 """Loader processes that stay warm, and fetch ahead.
 
-A batch depends on its span of positions alone, so results are filed by span and a prefetch can be
-useless but never wrong. torch's DataLoader does not fit: it delivers in a fixed order, and its
-workers die of SIGTERM. The pool runs no thread in the training process.
+All read one copy of the dataset, so a batch depends on its span of positions alone, and results are
+filed by span. torch's DataLoader does not fit: it delivers in a fixed order, and its workers die of
+SIGTERM. The pool runs no thread in the training process.
 """
 
 import os
 import select
 import signal
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.data.channel import Channel
+from trimtab.data.descriptors import Descriptor
 from trimtab.data.fetch import Fetcher
+from trimtab.data.fingerprint import Fingerprint, Fingerprinter
 from trimtab.data.meter import Costs
 from trimtab.data.nursery import Nursery
 from trimtab.data.worker import Failure, Unfit
@@ -33,6 +36,11 @@ class WorkerTraceback(Exception):
     """The cause of an error that was raised in a loader process; its text says where."""
 
 
+class Answer(NamedTuple):
+    batch: Any  # or a Failure, until it is taken
+    fingerprint: Fingerprint | None  # of an added worker's copy of the dataset
+
+
 @dataclass
 class _Worker:
     """The trainer's end of one loader process."""
@@ -40,8 +48,16 @@ class _Worker:
     number: int
     channel: Channel
     added: bool
+    # Beside the script's own, an added worker first repeats a read of theirs. If that changes the
+    # dataset it goes, and they have read what they would have without it, in the same order.
+    on_trial: bool
     queue: deque[range] = field(default_factory=deque)
     answered: bool = False
+
+    def ask(self, span: range) -> None:
+        self.queue.append(span)
+        with suppress(ConnectionError):  # The next collection reports the death.
+            self.channel.send(span)
 
 
 class Pool:
@@ -51,25 +67,34 @@ class Pool:
     the others raises Unfit.
     """
 
-    def __init__(self, fetch: Fetcher, own: int, costs: Costs) -> None:
-        self.prefetch = PREFETCH
-        self.ready: dict[range, Any] = {}
+    def __init__(
+        self,
+        fetch: Fetcher,
+        fingerprinter: Fingerprinter,
+        costs: Costs,
+        own: int = 0,
+        descriptors: Sequence[Descriptor] = (),
+    ) -> None:
+        """It has no workers yet. The script's own may use these `descriptors`."""
+        self.ready: dict[range, Answer] = {}
+        self._prefetch = PREFETCH
         self._own, self._costs = own, costs
         self._workers: list[_Worker] = []
         self._wanted: list[range] = []
-        self._nursery = Nursery(fetch, only_added=not own)
+        self._nursery = Nursery(fetch, fingerprinter, descriptors, only_added=not own)
         self.nursery_pid = self._nursery.pid
         self._poll = select.poll()
         self._poll.register(self._nursery.channel, select.POLLIN)
-        self.resize(own)
 
     def __len__(self) -> int:
         return len(self._workers)
 
-    def resize(self, workers: int) -> None:
+    def resize(self, workers: int, budget: float = 0.0) -> None:
+        """Added workers take fingerprints with this `budget`."""
         while len(self) < workers:
             added = len(self) >= self._own
-            self._workers.append(_Worker(*self._nursery.fork(added), added))
+            number, channel = self._nursery.fork(budget if added else None)
+            self._workers.append(_Worker(number, channel, added, added and self._own > 0))
             self._poll.register(self._workers[-1].channel, select.POLLIN)
         while len(self) > workers:
             worker = self._workers.pop()
@@ -78,6 +103,13 @@ class Pool:
             worker.channel.close()
         if not workers:
             self.ready.clear()
+
+    def finish(self) -> None:
+        """Let the workers end what they have begun, as a DataLoader does. It may write a cache."""
+        self._wanted, deadline = [], time.monotonic() + _EXIT_SECONDS
+        with suppress(Unfit, RuntimeError):  # One has died, and nothing more is wanted of it.
+            while any(worker.queue for worker in self._workers) and time.monotonic() < deadline:
+                self._advance(_POLL_SECONDS)
 
     def close(self) -> None:
         self.resize(0)
@@ -88,29 +120,30 @@ class Pool:
         busy = (worker for worker in self._workers if worker.answered)
         return next((self._nursery.fate(worker.number).pid for worker in busy), None)
 
-    def want(self, spans: Iterable[range]) -> None:
+    def want(self, spans: Iterable[range], prefetch: int) -> None:
         """Start on the first few of these, and drop all other work."""
-        self._wanted = list(islice(spans, 1 + self.prefetch * len(self)))
+        self._prefetch = prefetch
+        self._wanted = list(islice(spans, 1 + prefetch * len(self)))
         self._advance(timeout=0)
 
-    def take(self) -> Any:
-        """The batch of the first span that is wanted."""
+    def take(self) -> Answer:
+        """For the first span that is wanted."""
         span, waited = self._wanted[0], 0.0
         while span not in self.ready:
             # Counted in polls, so that time for which the whole job was stopped is left out.
             waited += 0.0 if self._advance(_POLL_SECONDS) else _POLL_SECONDS
             if waited > self._patience() and self._waits_for_added(span):
                 raise Unfit(f"a worker gave no batch in {waited:.0f} s")
-        result = self.ready.pop(self._wanted.pop(0))
-        if isinstance(result, Failure):
-            raise result.error from WorkerTraceback(f"in a data loader worker\n{result.trace}")
-        return result
+        answer = self.ready.pop(self._wanted.pop(0))
+        if isinstance(failure := answer.batch, Failure):
+            raise failure.error from WorkerTraceback(f"in a data loader worker\n{failure.trace}")
+        return answer
 
     def peek(self, span: range) -> Any:
         """A wanted span's batch if it has come, or else None. It stays to be taken."""
         self._advance(timeout=0)
-        result = self.ready.get(span)
-        return None if isinstance(result, Failure) else result
+        answer = self.ready.get(span)
+        return None if answer is None or isinstance(answer.batch, Failure) else answer.batch
 
     def _patience(self) -> float:
         if self._costs.longest_seconds is None:
@@ -120,7 +153,8 @@ class Pool:
         return max(_LEAST_PATIENCE_SECONDS, fetches * self._costs.longest_seconds)
 
     def _waits_for_added(self, span: range) -> bool:
-        holders = [worker for worker in self._workers if span in worker.queue] or self._workers
+        working = [worker for worker in self._workers if not worker.on_trial]
+        holders = [worker for worker in working if span in worker.queue] or working
         return all(worker.added for worker in holders)
 
     def _advance(self, timeout: float) -> bool:
@@ -145,7 +179,7 @@ class Pool:
 
     def _receive(self, worker: _Worker) -> None:
         try:
-            (result, cost), descriptor = worker.channel.receive()
+            (result, cost, fingerprint), descriptor = worker.channel.receive()
         except (EOFError, OSError) as error:
             raise self._death(worker) from error
         span, worker.answered = worker.queue.popleft(), True
@@ -161,19 +195,23 @@ class Pool:
         if worker.added and isinstance(result, Failure):
             error_text = f"a worker raised {type(result.error).__name__}: {result.error}"
             raise result.error if isinstance(result.error, Unfit) else Unfit(error_text)
-        self.ready[span] = result
+        if not worker.on_trial:
+            self.ready[span] = Answer(result, fingerprint)
+        worker.on_trial = False
 
     def _dispatch(self) -> None:
         """Hand out what nobody has started, most urgent first, to whoever has least to do."""
-        started = set(self.ready).union(*(worker.queue for worker in self._workers))
+        for worker in self._workers:
+            if worker.on_trial and self._wanted and not worker.queue:
+                worker.ask(self._wanted[0])
+        working = [worker for worker in self._workers if not worker.on_trial]
+        started = set(self.ready).union(*(worker.queue for worker in working))
         for span in self._wanted:
             if span not in started:
-                worker = min(self._workers, key=lambda worker: len(worker.queue))
-                if len(worker.queue) >= self.prefetch:
+                worker = min(working, key=lambda worker: len(worker.queue))
+                if len(worker.queue) >= self._prefetch:
                     return
-                worker.queue.append(span)
-                with suppress(ConnectionError):  # The next collection reports the death.
-                    worker.channel.send(span)
+                worker.ask(span)
 
     def _death(self, worker: _Worker) -> Exception:
         pid, code = self._nursery.fate(worker.number, _EXIT_SECONDS)

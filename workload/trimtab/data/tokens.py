@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from trimtab.data.contents import ReadOnly
 from trimtab.data.order import require_at_least
 from trimtab.data.shard_cache import ShardCache
-from trimtab.data.snapshot import Scratch
 from trimtab.protocol.shards import WIDTHS, Index, Shard
 
 _MOST_MAPPED = 256  # Each holds a file descriptor, of which a process often has 1024.
@@ -62,7 +62,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         return {"input_ids": ids, "labels": ids.clone()}
 
 
-class _Stream(Scratch):
+class _Stream(ReadOnly):
     """The shards as one run of bytes."""
 
     def __init__(self, folder: Path, index: Index, cache: ShardCache | None) -> None:

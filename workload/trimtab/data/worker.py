@@ -15,9 +15,9 @@ import torch
 
 from trimtab.data.channel import Channel
 from trimtab.data.fetch import Fetcher
+from trimtab.data.fingerprint import Fingerprint
 from trimtab.data.meter import Cost
 from trimtab.data.parcel import pack
-from trimtab.data.snapshot import Snapshot
 
 PARENT_POLL_SECONDS = 0.2
 
@@ -43,45 +43,55 @@ class Unfit(Exception):
     """The dataset cannot be read with workers other than the script's own. The text says why."""
 
 
-def serve(fetch: Fetcher, channel: Channel, added: bool) -> None:
-    """Answer in the order asked, until killed. A worker is `added` if the script did not ask."""
+class Changed(Unfit):
+    """Its copies differ from it. The text names the part, and has none of its contents."""
+
+
+def serve(fetch: Fetcher, channel: Channel, check: Callable[[], Fingerprint] | None) -> None:
+    """Answer in the order asked, until killed. Only a worker that tuning added has a `check`."""
     torch.set_num_threads(1)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    read = _Wary(fetch) if added else fetch
+    read = _Checked(fetch, check) if check else lambda span: (fetch(span), None)
     with suppress(EOFError, ConnectionError):
         while True:
             _answer(fetch, read, channel.receive()[0], channel)
 
 
-class _Wary:
-    """Withholds a batch whose reading changed the dataset, since no other copy would know."""
+class _Checked:
+    """Gives each batch with the fingerprint of the copy that it was read from.
 
-    def __init__(self, fetch: Fetcher) -> None:
-        self._fetch = fetch
-        self._snapshot = Snapshot(dataset=fetch.dataset, collate_fn=fetch.collate_fn)
-        self._first = True
+    It withholds one whose reading changed the dataset, since no other copy would know.
+    """
 
-    def __call__(self, span: range) -> Any:
-        first, self._first = self._first, False
-        if first:
+    def __init__(self, fetch: Fetcher, check: Callable[[], Fingerprint]) -> None:
+        self._fetch, self._check = fetch, check
+        self._before: Fingerprint | None = None
+
+    def __call__(self, span: range) -> tuple[Any, Fingerprint]:
+        # A first read may fill something in, such as a file that is opened lazily.
+        first = self._before is None
+        if self._before is None:
+            self._before = self._check()
             # One read more than the trainer has made, so that hidden state shows in the batch.
             self._fetch.sample(span.start)
-        batch = self._fetch(span)
-        if change := self._snapshot.settle() if first else self._snapshot.change():
-            raise Unfit(f"reading changes {change}")
-        return batch
+        batch, after = self._fetch(span), self._check()
+        change, self._before = after.difference(self._before), after
+        if change and not first:
+            raise Changed(f"{change} changed while a worker read a batch")
+        return self(span) if change else (batch, after)
 
 
 def _answer(fetch: Fetcher, read: Callable[[range], Any], span: range, channel: Channel) -> None:
     began, cpu = time.perf_counter(), time.process_time()
     try:
-        parcel, file = pack(read(span))
+        batch, fingerprint = read(span)
+        parcel, file = pack(batch)
     except Exception as error:
-        channel.send((Failure.of(error), None))
+        channel.send((Failure.of(error), None, None))
         return
     seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     cost = Cost(len(span), seconds, cpu, parcel.size, fetch.collates_randomly)
-    channel.send((parcel, cost), file.fileno() if file else None)
+    channel.send((parcel, cost, fingerprint), file.fileno() if file else None)
     if file:
         file.close()
 

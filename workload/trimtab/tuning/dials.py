@@ -37,6 +37,7 @@ class Dials:
         self.settings = self.agreed = Settings()  # those applied, and those to apply next
         # Whether shares may be cut by the sample: now, and under the agreed settings.
         self.independent = self.agreed_independent = False
+        self._copies = self._agreed_copies = False  # as Knobs.loader_copies
         self.share: Callable[[], int] = lambda: loader.global_batch_size  # the largest replica's
         self._state, self._declared = state, independent_samples
         self._own_loader = loader.workers, loader.prefetch
@@ -58,7 +59,8 @@ class Dials:
     @property
     def pending(self) -> bool:
         """Whether `apply` has something to change."""
-        return (self.agreed, self.agreed_independent) != (self.settings, self.independent)
+        agreed = self.agreed, self.agreed_independent, self._agreed_copies
+        return agreed != (self.settings, self.independent, self._copies)
 
     def whole_micro_batches(self, settings: Settings) -> list[list[range]]:
         """Those of the undisturbed job, for each of its replicas: spans of the global batch."""
@@ -90,11 +92,13 @@ class Dials:
         return [
             *numbers.encode(knobs.settings if knobs else None),
             bool(knobs and (knobs.independent_samples or self._declared)),
+            bool(knobs and knobs.loader_copies),
             *(name in self._objections for name in _OBJECTIONABLE),
         ]
 
     def adopt(self, sums: Sequence[float]) -> None:
-        agreed, (allowed, *counts) = numbers.decode(sums[: numbers.COUNT]), sums[numbers.COUNT :]
+        agreed = numbers.decode(sums[: numbers.COUNT])
+        allowed, copies, *counts = sums[numbers.COUNT :]
         objected = {name for name, count in zip(_OBJECTIONABLE, counts, strict=True) if count}
         # The cursor remembers, so that the first step after a restart is cut like the others.
         if self._state.cursor.coupled:
@@ -104,15 +108,17 @@ class Dials:
         self._objections |= objected
         self.agreed = dataclasses.replace(agreed, **dict.fromkeys(objected))
         self.agreed_independent = bool(allowed) and MICRO_BATCH not in objected
+        self._agreed_copies = bool(copies)
 
     def apply(self) -> bool:
         """Between steps. Returns whether the settings are new."""
         if not self.pending:
             return False
         self.settings, self.independent = self.agreed, self.agreed_independent
+        self._copies = self._agreed_copies
         new, (workers, prefetch) = self.settings, self._own_loader
         workers = workers if new.loader_workers is None else new.loader_workers
-        self.loader.retune(workers, new.prefetch or prefetch)
+        self.loader.retune(workers, new.prefetch or prefetch, trusted=self._copies)
         return True
 
     def ran(self, micro_batch_size: int) -> None:

@@ -1,0 +1,239 @@
+"""What an object's state consists of, for the fingerprint of a dataset.
+
+`contents` takes one object apart. Its parts are plain values, further objects, and three kinds of
+leaf: `Memory` to be hashed, a `Constant` that only needs to stay the same object, and `Unchecked`.
+"""
+
+import copyreg
+import ctypes
+import functools
+import mmap
+import os
+import random
+import stat
+import struct
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trimtab.data import variables
+from trimtab.data.memory import Memory
+
+# By name: ".x" is an attribute, "" is the object's own content, and any other name is a variable.
+Contents = dict[str, Any]
+
+_POINTER_BYTES = struct.calcsize("P")
+
+
+class ReadOnly:
+    """A base for objects that always give the same samples, whatever they cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    thing: Any
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    reason: str
+
+
+def opaque(thing: Any) -> Unchecked:
+    return Unchecked(f"holds a {type(thing).__name__}, whose state cannot be read")
+
+
+def contents(thing: Any) -> Contents:
+    kind: type = type(thing)
+    try:
+        return _reader(kind)(thing)
+    except Exception:  # The script's objects may raise anything when looked at.
+        return {"": opaque(thing)}
+
+
+@functools.cache
+def _reader(kind: type) -> Callable[[Any], Contents]:
+    if issubclass(kind, ReadOnly):
+        return _constant
+    for base in kind.__mro__:
+        if reader := _READERS.get(f"{variables.package(base.__module__)}.{base.__name__}"):
+            return reader
+    pickles_itself = kind in copyreg.dispatch_table or any(
+        name in vars(base)
+        for base in kind.__mro__[:-1]
+        for name in ("__reduce__", "__reduce_ex__", "__getstate__")
+    )
+    # A library knows which of its attributes are caches. A script may leave out what matters.
+    if pickles_itself and variables.in_library(kind.__module__):
+        return _pickled
+    return _extension if _has_native_state(kind) else _attributes
+
+
+def _has_native_state(kind: type) -> bool:
+    """Whether its objects are larger than their attributes account for, as `copyreg` tests it."""
+    pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    native = kind.__basicsize__ - object.__basicsize__ - pointers * _POINTER_BYTES
+    return native > 0 or kind.__itemsize__ > 0
+
+
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    members = (
+        each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
+    )
+    return [name for name, value in members if isinstance(value, types.MemberDescriptorType)]
+
+
+def _attributes(thing: Any) -> Contents:
+    kind: type = type(thing)
+    found = {f".{name}": value for name, value in getattr(thing, "__dict__", {}).items()}
+    found |= {f".{name}": getattr(thing, name, None) for name in _slots(kind)}
+    return found if variables.in_library(kind.__module__) else found | {kind.__name__: kind}
+
+
+def _pickled(thing: Any) -> Contents:
+    try:
+        registered = copyreg.dispatch_table.get(type(thing))
+        recipe = registered(thing) if registered else thing.__reduce_ex__(4)
+    except Exception:  # Its attributes may still show a change.
+        return _attributes(thing) | {"": opaque(thing)}
+    if isinstance(recipe, str):  # a global's name
+        return _attributes(thing) | {"": recipe}
+    return {"": [list(each) if isinstance(each, Iterator) else each for each in recipe[1:]]}
+
+
+def _extension(thing: Any) -> Contents:
+    return _attributes(thing) | _pickled(thing)
+
+
+def _constant(thing: Any) -> Contents:
+    return {"": Constant(thing)}
+
+
+def _nothing(_: Any) -> Contents:
+    return {}
+
+
+def _generator(generator: Any) -> Contents:
+    """The global ones are seeded for each sample. `from random import random` is bound to one."""
+    numpy = sys.modules.get("numpy")
+    seeded = [random.random.__self__, torch.default_generator]  # type: ignore[attr-defined]
+    seeded += [numpy.random.rand.__self__] if numpy else []
+    return {} if any(generator is each for each in seeded) else _extension(generator)
+
+
+def _tensor(tensor: torch.Tensor) -> Contents:
+    if not tensor.is_cpu or tensor.layout != torch.strided or not tensor.data_ptr():
+        return {"": opaque(tensor) if tensor.numel() else tuple(tensor.shape)}
+    item, shape = tensor.element_size(), tuple(tensor.shape)
+    strides = [item * stride for stride in tensor.stride()]
+    memory = Memory.strided(tensor, tensor.data_ptr(), item, shape, strides)
+    version = 0 if tensor.is_inference() else tensor._version  # for one that is too large to hash
+    return _attributes(tensor) | {"": (memory, str(tensor.dtype), shape, strides, version)}
+
+
+def _array(array: Any) -> Contents:
+    found = _attributes(array)
+    found.pop("._mmap", None)  # a numpy.memmap's, which is the memory below
+    if array.dtype.hasobject:
+        return found | {"": (array.shape, array.tolist())}
+    owner = array
+    while hasattr(owner.base, "__array_interface__") and hasattr(owner.base, "base"):
+        owner = owner.base  # pandas makes new views each time
+    layout = array.__array_interface__
+    memory = Memory.strided(owner, layout["data"][0], array.itemsize, array.shape, array.strides)
+    return found | {"": (memory, layout["descr"], array.shape, array.strides)}
+
+
+def _buffer(thing: Any) -> Contents:
+    with memoryview(thing) as view:
+        if view.readonly:
+            return _constant(thing)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(view)) if view.nbytes else 0
+        return {"": Memory(thing, address, view.nbytes)}
+
+
+def _map(memory: mmap.mmap) -> Contents:
+    return {} if memory.closed else _buffer(memory)
+
+
+def _file(file: Any) -> Contents:
+    """Not its position, which each process has for itself."""
+    if file.closed:
+        return {}
+    status = os.fstat(file.fileno())
+    if file.writable() or not stat.S_ISREG(status.st_mode):
+        return {"": Unchecked("holds a stream, or a file that is open for writing")}
+    return {"": (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)}
+
+
+def _tokenizer(tokenizer: Any) -> Contents:
+    """Pickling would write out the vocabulary, which changes only with the model."""
+    model = tokenizer.model
+    options = vars(type(model)).items()
+    stages = "normalizer", "pre_tokenizer", "post_processor", "decoder"
+    return {
+        ".model": [getattr(model, name) for name, value in options if hasattr(value, "__set__")],
+        ".vocabulary": tokenizer.get_vocab_size(with_added_tokens=False),
+        ".added_tokens": repr(sorted(tokenizer.get_added_tokens_decoder().items())),
+        **{
+            f".{name}": getattr(tokenizer, name, None)
+            for name in (*stages, "encode_special_tokens", "padding", "truncation")
+        },
+    }
+
+
+def _wrapped_tokenizer(wrapper: Any) -> Contents:
+    """Transformers sets the padding and truncation of its backend anew in each call."""
+    found = _attributes(wrapper)
+    found.pop(".deprecation_warnings", None)
+    backend = found.get("._tokenizer")
+    if variables.package(type(backend).__module__) == "tokenizers":
+        found["._tokenizer"] = _tokenizer(backend) | {".padding": None, ".truncation": None}
+    return found
+
+
+# By package and class, so that none has to be imported. A subclass is read as its base is.
+_READERS: dict[str, Callable[[Any], Contents]] = {
+    "builtins.type": lambda kind: {"": kind.__qualname__, **variables.of_class(kind)},
+    "builtins.module": lambda module: {"": module.__name__, **variables.of_module(module)},
+    "builtins.function": lambda f: {"": hash(f.__code__), **variables.of_function(f)},
+    "builtins.method": lambda method: {"": (method.__self__, method.__func__)},
+    "builtins.staticmethod": lambda method: {"": method.__func__},
+    "builtins.classmethod": lambda method: {"": method.__func__},
+    "builtins.property": lambda attribute: {"": attribute.fget},
+    "builtins.mappingproxy": lambda mapping: {"": dict(mapping)},
+    "builtins.memoryview": lambda view: {"": (view.obj, Constant(view))},
+    "builtins.member_descriptor": _nothing,
+    "builtins.getset_descriptor": _nothing,
+    "weakref.ReferenceType": lambda reference: {"": weakref.ref.__call__(reference)},
+    "_thread.lock": _nothing,
+    "_thread.RLock": _nothing,
+    "logging.Logger": _nothing,
+    "pathlib.PurePath": lambda path: {"": str(path)},
+    "_io.FileIO": _file,
+    "_io.BufferedReader": lambda file: {"": file.raw},
+    "_io.TextIOWrapper": lambda file: {"": file.buffer},
+    "mmap.mmap": _map,
+    "array.array": _buffer,
+    "_ctypes.Array": _buffer,
+    "_ctypes._SimpleCData": _buffer,
+    "random.Random": _generator,
+    "numpy.RandomState": _generator,
+    "torch.Generator": _generator,
+    "numpy.ndarray": _array,
+    "torch.Tensor": _tensor,
+    "torch.Module": _attributes,
+    "pandas.ArrowExtensionArray": lambda column: _constant(column.__arrow_array__()),
+    "pyarrow._Tabular": _constant,
+    "pyarrow.ChunkedArray": _constant,
+    "pyarrow.Array": _constant,
+    "datasets.Table": lambda table: _constant(table.table),
+    "tokenizers.Tokenizer": _tokenizer,
+    "transformers.PreTrainedTokenizerBase": _wrapped_tokenizer,
+}
