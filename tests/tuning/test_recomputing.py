@@ -151,16 +151,18 @@ def test_a_cache_that_the_script_has_filled_takes_the_knob_away():
     assert loops[0].session.profile().settings.activation_checkpointing is None
 
 
-def test_a_script_that_needs_it_for_a_single_sample_gets_it_back():
+@pytest.mark.parametrize(("independent", "fits"), [(True, 0), (False, 2)])
+def test_a_script_gets_it_back_if_one_sample_or_a_whole_micro_batch_needs_it(independent, fits):
     model = models.build("llama")
     model.gradient_checkpointing_enable()
 
     def needy(model, text):
-        if not model.is_gradient_checkpointing:
+        if not model.is_gradient_checkpointing and len(text) > fits:
             raise torch.OutOfMemoryError
         return models.loss_of(model, text)
 
-    loop = Loop("elastic", model, list(models.DATA), global_batch_size=4)
+    options = {"global_batch_size": 4, "independent_samples": independent}
+    loop = Loop("elastic", model, list(models.DATA), **options)
     loop.ask(OFF)
     assert loop.train(3, loss_of=needy) == [[4]] * 3
     assert loop.session.profile().settings.activation_checkpointing is None

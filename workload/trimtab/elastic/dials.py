@@ -63,12 +63,13 @@ class ElasticDials(Dials):
 
     def cure_memory(self, largest: int) -> bool:
         """A micro-batch of that size did not fit. Returns whether another try can do better."""
+        turned_off = self._switched and not self._recomputes
+        if turned_off and (largest == 1 or not self.independent):  # the script knew better
+            self._objections.add(RECOMPUTATION)
+            return True
         if largest > 1:
             self._too_large[self._recomputes] = largest
-            return True
-        if needed := self._switched and not self._recomputes:  # the script knew better
-            self._objections.add(RECOMPUTATION)
-        return needed
+        return largest > 1
 
     def cure_recomputation(self, error: BaseException | None) -> bool:
         """Returns whether checkpointing that the script did not ask for may be the cause."""
