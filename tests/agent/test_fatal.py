@@ -34,7 +34,7 @@ def run_to_the_end(folder, command, ending, **spec):
 @pytest.mark.parametrize(
     ("command", "ending"),
     [
-        (NO_TORCH, "try: train()\nfinally: 1 / 0"),
+        (NO_TORCH, "try: train()\nfinally: Fatal('another') and 1 / 0"),
         (NO_TORCH, LIKE_HYDRA),
         (NO_TORCH, EXITS_LATER),
         (SHELL, LIKE_HYDRA),

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import traceback
+import weakref
 
 from trimtab.agent import messages
 from trimtab.agent.masking import head, tail
@@ -14,6 +15,7 @@ from trimtab.protocol import MAX_FAILURE_CHARS
 
 _CLEAN_UP_SECONDS = 60.0  # a script that runs on for longer has got over the error
 
+_known = weakref.WeakSet[BaseException]()
 _latest: BaseException | None = None
 _raised_at = 0.0
 
@@ -22,6 +24,7 @@ def remember(error: BaseException) -> None:
     global _latest, _raised_at
     if messages.PLAN_VARIABLE in os.environ:
         _latest, _raised_at = error, time.monotonic()
+        _known.add(error)
         atexit.unregister(_tell_at_exit)
         atexit.register(_tell_at_exit)
 
@@ -31,26 +34,26 @@ def forget() -> None:
     atexit.unregister(_tell_at_exit)
 
 
-def explains(ending: BaseException | None) -> bool:
-    """Whether the script ends because of one. `ending` is None if it exits in an unknown way."""
+def behind(ending: BaseException | None) -> BaseException | None:
+    """The `Fatal` that has caused this ending, if any. None stands for an unseen `sys.exit`."""
     chain: list[BaseException] = []
     while ending is not None and ending not in chain:
         chain.append(ending)
         ending = ending.__cause__ or ending.__context__
     if all(isinstance(each, SystemExit) for each in chain):
-        return _latest is not None and time.monotonic() - _raised_at < _CLEAN_UP_SECONDS
-    return _latest in chain
+        return _latest if time.monotonic() - _raised_at < _CLEAN_UP_SECONDS else None
+    return next((each for each in chain if any(each is known for known in _known)), None)
 
 
-def tell(certain: bool = True) -> None:
+def tell(error: BaseException, certain: bool = True) -> None:
     plan, rank = int(os.environ[messages.PLAN_VARIABLE]), int(os.environ.get("RANK", 0))
-    summary = head(str(_latest), MAX_FAILURE_CHARS)
-    text = tail("".join(traceback.format_exception(_latest)), MAX_FAILURE_CHARS)
+    summary = head(str(error), MAX_FAILURE_CHARS)
+    text = tail("".join(traceback.format_exception(error)), MAX_FAILURE_CHARS)
     messages.tell(messages.Doomed(plan, rank, summary, text, certain))
 
 
 def _tell_at_exit() -> None:
     """For a script that a wrapper runs by itself. Only the agent will learn its exit code."""
     uncaught = getattr(sys, "last_value", None)
-    if explains(uncaught):
-        tell(certain=uncaught is not None)
+    if error := behind(uncaught):
+        tell(error, certain=uncaught is not None)

@@ -82,7 +82,7 @@ class Secrets:
         ]
         for cut in re.finditer(re.escape(CUT), bare):
             spans.append((max(cut.start() - _PIECE, 0), min(cut.end() + _PIECE, len(bare))))
-        kept, done = [], 0
+        kept, done = list[str](), 0
         for start, end in sorted(spans):
             if places[start] > done or not kept:
                 kept += [text[done : places[start]], MASK]

@@ -49,16 +49,16 @@ def main(arguments: Sequence[str]) -> NoReturn:
     except SystemExit as ending:
         code = ending.code % 256 if isinstance(ending.code, int) else int(ending.code is not None)
         if code and os.getpid() == pid:  # and not a fork that the script made
-            if fatal.explains(ending):
-                fatal.tell()
+            if doom := fatal.behind(ending):
+                fatal.tell(doom)
             _tell_if_kept_out(plan, latecomer.failed_in(ending.__context__))
             reason = tail(_reason(ending), MAX_FAILURE_CHARS)
             messages.tell(messages.Exiting(plan, rank, code, reason))
         raise
     except Exception as error:
         error.with_traceback(_without_own_frames(error.__traceback__))
-        doomed = os.getpid() == pid and fatal.explains(error)
-        if os.getpid() == pid and not doomed:
+        doom = fatal.behind(error) if os.getpid() == pid else None
+        if os.getpid() == pid and not doom:
             summary = "".join(traceback.format_exception_only(error))
             text = "".join(traceback.format_exception(error))
             raised = messages.Raised(
@@ -67,8 +67,8 @@ def main(arguments: Sequence[str]) -> NoReturn:
             _tell_if_kept_out(plan, latecomer.failed_in(error))
             messages.tell(raised)
         sys.excepthook(type(error), error, error.__traceback__)
-        if doomed:  # only now, since the answer is a SIGKILL
-            fatal.tell()
+        if doom:  # only now, since the answer is a SIGKILL
+            fatal.tell(doom)
         sys.exit(1)
     finally:
         fatal.forget()
