@@ -39,14 +39,16 @@ def beat(team, local, profile, group=2, timing=None):
 
 def test_it_has_the_highest_costs_the_lowest_limits_and_the_sum_of_the_work():
     one = Profile(Settings(3, 2, 2, 8, False, 25), 5, (1.0,) * 5, (Split(data=1),), tokens=10)
-    one = dataclasses.replace(one, loading=Loading(1, 0.5, 2, 9, 50), largest_micro_batch=30)
+    one = dataclasses.replace(one, loading=Loading(1, 0.5, 2, 9, 50, "a"), largest_micro_batch=30)
     two = Profile(Settings(3, 2, 2, 4, None, 25), 4, (2.0,) * 4, (Split(copy=1),), tokens=12)
-    two = dataclasses.replace(two, loading=Loading(2, 0.2, 2, 7, 60), largest_micro_batch=7)
+    two = dataclasses.replace(
+        two, loading=Loading(2, 0.2, 2, 7, 60, "", "b"), largest_micro_batch=7
+    )
     two = dataclasses.replace(two, too_large=8)
     assert profiles.merge({2: two, 0: one}) == dataclasses.replace(
         two,
         splits=(Split(data=1), Split(), Split(copy=1)),
-        loading=Loading(2, 0.5, 2, 7, 50),
+        loading=Loading(2, 0.5, 2, 7, 50, "a", "b"),
         tokens=22,
     )
 

@@ -57,6 +57,11 @@ class Tuning(Model):
         sizes = self.micro_batch_size
         return self.mode is Mode.AUTO and sizes is not None and sizes.max != (sizes.min or 1)
 
+    @property
+    def allows_loader_copies(self) -> bool:
+        workers = self.loader_workers
+        return bool(workers and (workers.max or workers.min))
+
 
 class Knobs(Model):
     """Values of the settings that Trimtab tunes."""

@@ -39,7 +39,7 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
     asked, timeout = status.checkpoint or CheckpointRecord(), spec.remediation.hang_timeout
     interval = spec.checkpoint.interval if spec.checkpoint else "auto"
     auto = spec.remediation.mode is Mode.AUTO
-    tuned, workers = status.tuning, spec.tuning.loader_workers
+    tuned = status.tuning
     settings = Settings(tuned.revision, **dict(trials.wanted(tuned))) if tuned else Settings()
     return Knobs(
         # All that can change a knob within one Plan also makes one of these grow.
@@ -55,7 +55,7 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         settings=settings,
         reached=status.plan.reached,
         independent_samples=spec.tuning.allows_recutting,
-        loader_copies=bool(workers and (workers.max or workers.min)),
+        loader_copies=spec.tuning.allows_loader_copies,
     )
 
 

@@ -81,6 +81,8 @@ def _loading(every: list[Loading]) -> Loading:
         cpus=min(each.cpus for each in every),
         most_workers=min(each.most_workers for each in every),
         most_samples=min(each.most_samples for each in every),
+        unchecked=max(each.unchecked for each in every),
+        changed=max(each.changed for each in every),
     )
 
 

@@ -1,7 +1,7 @@
 """What an object's state consists of, for the fingerprint of a dataset.
 
-`contents` takes one object apart. Its parts are plain values, further objects, and three kinds of
-leaf: `Memory` to be hashed, a `Constant` that only needs to stay the same object, and `Unchecked`.
+`contents` takes one object apart. Its parts are plain values, further objects, `Memory` to be
+hashed, and the kinds that are defined here.
 """
 
 import copyreg
@@ -36,7 +36,16 @@ class ReadOnly:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """It cannot change, so it only has to stay the same object."""
+
     thing: Any
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A part that is costly to make. It is not made again once it has proved too large."""
+
+    make: Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -97,14 +106,18 @@ def _attributes(thing: Any) -> Contents:
 
 
 def _pickled(thing: Any) -> Contents:
+    return {"": Deferred(functools.partial(_recipe, thing))}
+
+
+def _recipe(thing: Any) -> Any:
     try:
         registered = copyreg.dispatch_table.get(type(thing))
         recipe = registered(thing) if registered else thing.__reduce_ex__(4)
+        if not isinstance(recipe, str):  # a global's name
+            return [list(each) if isinstance(each, Iterator) else each for each in recipe[1:]]
     except Exception:  # Its attributes may still show a change.
-        return _attributes(thing) | {"": opaque(thing)}
-    if isinstance(recipe, str):  # a global's name
-        return _attributes(thing) | {"": recipe}
-    return {"": [list(each) if isinstance(each, Iterator) else each for each in recipe[1:]]}
+        recipe = opaque(thing)
+    return recipe, getattr(thing, "__dict__", None)
 
 
 def _extension(thing: Any) -> Contents:
@@ -141,7 +154,7 @@ def _array(array: Any) -> Contents:
     found = _attributes(array)
     found.pop("._mmap", None)  # a numpy.memmap's, which is the memory below
     if array.dtype.hasobject:
-        return found | {"": (array.shape, array.tolist())}
+        return found | {"": Deferred(array.tolist)}
     owner = array
     while hasattr(owner.base, "__array_interface__") and hasattr(owner.base, "base"):
         owner = owner.base  # pandas makes new views each time

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from trimtab.data.contents import Constant, Unchecked, contents, opaque
+from trimtab.data.contents import Constant, Deferred, Unchecked, contents, opaque
 from trimtab.data.fetch import Fetcher
 from trimtab.data.memory import Mappings, Memory
 
@@ -143,7 +143,7 @@ class _Walk:
         part = _Part(self.left)
         try:
             part.spend(_OBJECT_SECONDS)
-            _Pickler(self, part).dump([self._shorten(each) for each in values])
+            _Pickler(self, part).dump([self._prepare(each) for each in values])
         except _OverBudget:
             return False
         except (ValueError, RuntimeError):  # from pickle
@@ -160,8 +160,10 @@ class _Walk:
             self._queue.append((name + key if key[:1] in ("", ".") else key, below))
         return True
 
-    def _shorten(self, value: Any) -> Any:
-        """Python keeps the hash of a text, so a whole corpus costs nothing the second time."""
+    def _prepare(self, value: Any) -> Any:
+        if type(value) is Deferred:
+            return value.make()
+        # Python keeps the hash of a text, so a whole corpus costs nothing the second time.
         if type(value) in (str, bytes) and len(value) > _LONG_TEXT:
             return 0 if self._known is None else hash(value)
         return value

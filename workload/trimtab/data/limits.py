@@ -25,7 +25,7 @@ class Limits:
         supply = self._supply
         self._measure()
         most_workers = supply.own
-        if supply.tunable and not supply.unchecked:
+        if supply.tunable:
             each = max(self._worker_bytes or _UNMEASURED_WORKER_BYTES, _LEAST_WORKER_BYTES)
             most_workers = max(supply.own, self._room.most_workers(self._workers, each))
         sample_bytes = max(supply.costs.sample_bytes, _LEAST_SAMPLE_BYTES)
@@ -35,6 +35,8 @@ class Limits:
             self._room.cpus,
             most_workers,
             most_samples,
+            supply.unchecked,
+            supply.changed,
         )
 
     def _measure(self) -> None:

@@ -102,7 +102,7 @@ class Pool:
             self._poll.unregister(worker.channel)
             worker.channel.close()
         if not workers:
-            self.ready.clear()
+            self.ready, self._wanted = {}, []
 
     def finish(self) -> None:
         """Let the workers end what they have begun, as a DataLoader does. It may write a cache."""
@@ -123,7 +123,8 @@ class Pool:
     def want(self, spans: Iterable[range], prefetch: int) -> None:
         """Start on the first few of these, and drop all other work."""
         self._prefetch = prefetch
-        self._wanted = list(islice(spans, 1 + prefetch * len(self)))
+        # When tuning narrows the window it closes step by step, so that nothing is read twice.
+        self._wanted = list(islice(spans, max(1 + prefetch * len(self), len(self._wanted))))
         self._advance(timeout=0)
 
     def take(self) -> Answer:

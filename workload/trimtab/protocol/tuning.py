@@ -46,6 +46,9 @@ class Loading:
     cpus: float = 1.0  # its share of those that the pod may use
     most_workers: int = 0  # that its share of the pod's memory holds
     most_samples: int = 0  # that may wait in its share of /dev/shm and memory
+    # Why a script that has no workers gets none, if the reason is a part of its dataset.
+    unchecked: str = ""  # it could change unseen, and the spec does not allow copies
+    changed: str = ""  # it was seen to change
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from trimtab_operator.policy.tuning.measured import Measured
 
 _CPU_BOUND = 0.5  # of a fetch
 _WASTEFUL_BATCH = 2  # times the noise scale
+_LONGEST_PART = 200  # characters of what workers say about a dataset
 
 
 def give(job: Measured, bottleneck: Bottleneck | None) -> Iterator[Advice]:
@@ -48,6 +49,20 @@ def _on_input(job: Measured) -> Iterator[Advice]:
             reason="SmallerSamples",
             message=f"copies to the GPU are exposed for {job.copy_share:.0%} of a step; send "
             "narrower types, and widen them there",
+        )
+    elif loading.unchecked:
+        yield Advice(
+            reason="UncheckedDataset",
+            message="no loader workers are added, since their copies of the dataset could go stale "
+            f"unseen: {loading.unchecked[:_LONGEST_PART]}. If the script never changes it, set "
+            "spec.tuning.loaderWorkers.max; or keep it in a read-only memory map or an Arrow table",
+        )
+    elif loading.changed:
+        yield Advice(
+            reason="ChangingDataset",
+            message="no loader workers are added, since their copies of the dataset would be "
+            f"stale: {loading.changed[:_LONGEST_PART]}. Set num_workers in the script, whose "
+            "workers copy it anew at each epoch",
         )
     elif job.cpu_share < _CPU_BOUND:
         yield Advice(

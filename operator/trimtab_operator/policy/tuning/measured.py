@@ -54,6 +54,8 @@ class Measured:
             cpus=min(each.cpus for each in every),
             most_workers=min(each.most_workers for each in every),
             most_samples=min(each.most_samples for each in every),
+            unchecked=max(each.unchecked for each in every),
+            changed=max(each.changed for each in every),
         )
 
     @property
@@ -145,8 +147,8 @@ def _is_sane(profile: Profile) -> bool:
     settings = profile.settings
     positive = [profile.share, profile.global_batch_size, profile.too_large, *profile.step_seconds]
     positive += settings.prefetch, settings.micro_batch_size, settings.bucket_mib
-    others = [settings.loader_workers, profile.noise_scale, *vars(profile.loading).values()]
-    others.append(profile.micro_batches)
+    others = [settings.loader_workers, profile.noise_scale, profile.micro_batches]
+    others += (each for each in vars(profile.loading).values() if not isinstance(each, str))
     others += (min(vars(split).values()) for split in profile.splits)
     return all(each is None or _SHORTEST_STEP <= each < _LARGEST for each in positive) and all(
         each is None or each >= 0 for each in (*others, profile.tokens, profile.flops)

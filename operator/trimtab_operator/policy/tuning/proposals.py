@@ -24,7 +24,9 @@ class Proposal:
 
 def propose(job: Measured, spec: Tuning, record: TuningRecord) -> Iterator[Proposal]:
     """Those that are within the bounds and the memory, and have not been tried."""
-    for source in (_feed, _resize, _recompute, _rebucket, _give_back):
+    # The spec decides, since after an edit the workers' word on it is out of date.
+    feeds = () if job.loading.unchecked and not spec.allows_loader_copies else (_feed,)
+    for source in (*feeds, _resize, _recompute, _rebucket, _give_back):
         for proposal in source(job, record):
             change = _within(proposal.change, spec, job.knobs)
             tried = change in record.rejected or record.failed.count(change) > 1
