@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from trimtab.checkpoint import files
+from trimtab.checkpoint import files, versioned
 from trimtab.checkpoint.files import Digest
-from trimtab.checkpoint.folder import MANIFEST, METADATA, SKELETON, Damaged, Folder, Refused
+from trimtab.checkpoint.folder import MANIFEST, METADATA, SKELETON, Damaged, Folder
 from trimtab.checkpoint.owner import Job
 from trimtab.data.cursor import Cursor
 
@@ -35,8 +33,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         listed = {name: digest._asdict() for name, digest in self.files.items()}
-        fields = {"format": FORMAT, **dataclasses.asdict(self), "files": listed}
-        return _dump(fields | {"crc32": zlib.crc32(_dump(fields))})
+        return versioned.encode({"format": FORMAT, **dataclasses.asdict(self), "files": listed})
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -67,39 +64,11 @@ def verify(path: Path) -> Manifest:
 
 
 def _decode(data: bytes, path: Path) -> Manifest:
-    fields = json.loads(data)
-    if fields["format"] > FORMAT and not _has_flipped_format(data, fields):
-        raise Refused(
-            f"{path} has format {fields['format']}, and this Trimtab reads up to {FORMAT}: "
-            "upgrade Trimtab"
-        )
-    if not _is_whole(fields):
-        raise ValueError("it is not as it was written")
+    fields = versioned.decode(data, path, FORMAT, {"step", "files"})
     fields["files"] = {name: Digest(**digest) for name, digest in fields["files"].items()}
     if job := fields.get("job"):
         fields["job"] = Job(**job)
     if cursor := fields.get("cursor"):
         tuples = {name: tuple(each) for name, each in cursor.items() if isinstance(each, list)}
         fields["cursor"] = Cursor(**cursor | tuples)
-    return Manifest(**{name: fields[name] for name in fields.keys() - {"format", "crc32"}})
-
-
-def _is_whole(fields: dict[str, Any]) -> bool:
-    if fields["format"] == 1:  # it has no checksum, but its files have theirs
-        return fields.keys() == {"format", "step", "files"}
-    rest = {name: value for name, value in fields.items() if name != "crc32"}
-    return bool(fields["format"] == FORMAT and fields.get("crc32") == zlib.crc32(_dump(rest)))
-
-
-def _has_flipped_format(data: bytes, fields: dict[str, Any]) -> bool:
-    """Whether one bit of `format` is all that parts it from a manifest that Trimtab wrote."""
-    for known in range(1, FORMAT + 1):
-        written = _dump(mended := fields | {"format": known})
-        flips = int.from_bytes(written, "big") ^ int.from_bytes(data, "big")
-        if flips.bit_count() == 1 and _is_whole(mended):
-            return True
-    return False
-
-
-def _dump(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields, indent=1).encode()
+    return Manifest(**fields)
