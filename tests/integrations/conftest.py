@@ -15,6 +15,7 @@ def _leave_no_trace():
     with torch.random.fork_rng([]):
         yield
     gc.unfreeze()
+    ranks.forget_runs()
     AcceleratorState._reset_state(reset_partial_state=True)
 
 

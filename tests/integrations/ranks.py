@@ -11,8 +11,11 @@ import torch
 import trimtab
 from tests import ranks
 from tests.integrations import recipe
+from trimtab.agent import environment
+from trimtab.checkpoint import claim, logbook, owner, runs
 from trimtab.integrations.hugging_face import loop
-from trimtab.protocol import Knobs, Plan
+from trimtab.integrations.hugging_face import runs as trainer_runs
+from trimtab.protocol import AgentConfig, Knobs, Plan
 from trimtab.protocol.tuning import Settings
 from trimtab.session.session import Session
 
@@ -30,9 +33,25 @@ def _in_rank(function, arguments):
 
 
 class Job:
-    """Runs a managed Trainer under a Plan. `at` maps steps to functions of this."""
+    """Runs a managed Trainer under a Plan. `at` maps steps to functions of this.
 
-    def __init__(self, out, nodes=1, size=None, at=None, make=recipe.make, **arguments):
+    `who` is its job's name, and after a slash the uid; without one, it runs as under plain python.
+    It is the first Trainer of its script, unless it `follows` another.
+    """
+
+    def __init__(
+        self,
+        out,
+        nodes=1,
+        size=None,
+        at=None,
+        make=recipe.make,
+        who=None,
+        start_from=None,
+        follows=False,
+        **arguments,
+    ):
+        self._who, self._start_from, self._follows = who, start_from, follows
         self.plan = Plan(1, nodes=nodes, knobs=Knobs(settings=Settings(micro_batch_size=size)))
         self.steps, self.exit_code, self._at = [], None, at or {}
         self.trainer = make(out, **arguments)
@@ -45,7 +64,11 @@ class Job:
             return self.session
 
         handler = signal.getsignal(signal.SIGTERM)
+        if not self._follows:
+            forget_runs()
         with pytest.MonkeyPatch.context() as patch:
+            if self._who:
+                self._become_job(patch)
             patch.setattr(loop, "Session", connect)
             try:
                 trimtab.manage_trainer(self.trainer).train(*arguments)
@@ -54,6 +77,14 @@ class Job:
             finally:
                 signal.signal(signal.SIGTERM, handler)
         return self
+
+    def _become_job(self, patch):
+        name, _, uid = self._who.partition("/")
+        start_from = self._start_from and str(self._start_from)
+        config = AgentConfig("", "", 0, "", checkpoint_start_from=start_from)
+        patch.setattr(environment, "read_config", lambda: config)
+        patch.setattr(runs, "current_job", lambda: owner.Job("team", name, uid))
+        patch.setattr(trainer_runs, "supervised", lambda: True)
 
     def turn(self, **knobs):
         knobs = dataclasses.replace(self.session.knobs, **knobs)
@@ -67,6 +98,14 @@ class Job:
     def _on_step(self, step):
         self.steps.append(step)
         self._at.get(step, lambda _: None)(self)
+
+
+def forget_runs():
+    """As when the process ends."""
+    for known in (runs._begun, trainer_runs._first_run, trainer_runs._last_start, logbook._resumes):
+        known.clear()
+    for root in list(claim._held):
+        claim.release(root)
 
 
 def outcome(trainer):

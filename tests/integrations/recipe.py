@@ -57,10 +57,27 @@ class Deaf(Mean):
         return super().forward(input_ids, labels)
 
 
-def llama():
+class Coupled(Mean):
+    """A sum over tokens, divided as the Trainer expects, and a `term` of its own."""
+
+    def __init__(self, term):
+        super().__init__()
+        self.term, self.passes, self.extra = term, 0, torch.nn.Parameter(torch.ones(8))
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, input_ids, labels, **named):
+        hidden, items = self.embed(input_ids), named["num_items_in_batch"]
+        logits = self.head(hidden).flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+        return {"loss": loss / items + self.term(self, hidden, labels, items)}
+
+
+def llama(**config):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": VOCABULARY}
     heads = {"num_attention_heads": 2, "num_hidden_layers": 1}
-    return transformers.LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.3))
+    return transformers.LlamaForCausalLM(
+        LlamaConfig(**sizes, **heads, **config, initializer_range=0.3)
+    )
 
 
 def make(out, model=llama, kind=Trainer, dataset=None, collator=collate, callbacks=(), **arguments):

@@ -1,12 +1,14 @@
 """The real Trainer under `trimtab run`: a new shape, a request for a checkpoint, and a kill."""
 
 import signal
+from pathlib import Path
 
+import pytest
 import torch
 
 from tests.integrations import recipe
 from tests.integrations.ranks import assert_same
-from tests.local.runs import Run
+from tests.local.runs import Run, write
 from trimtab.protocol import Level
 from trimtab_operator.api.status import Phase
 
@@ -34,4 +36,38 @@ def test_a_killed_job_resumes_and_ends_with_the_plain_trainers_weights(tmp_path)
     assert (status.knobs.micro_batch_size, status.knobs.loader_workers) == (3, 1)
     # With a sum over tokens, and whole rounds, one rank with twice the batch takes the same steps.
     (trainer := recipe.job(tmp_path / "plain", per_device_train_batch_size=4)).train()
+    assert_same(torch.load(tmp_path / "weights.pt"), trainer.model.state_dict())
+
+
+TWO_TRAINERS = """
+    import os, signal, torch, trimtab
+    from pathlib import Path
+    from tests.integrations import recipe
+
+    def die_once(step):
+        if step == 4 and not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    trimtab.manage_trainer(recipe.make("model", max_steps=2)).train(False)
+    saves = {"save_strategy": "steps", "save_steps": 3}
+    second = recipe.job("model", callbacks=[recipe.AtStep(die_once)], **saves)
+    trimtab.manage_trainer(second).train(False)
+    torch.save(second.model.state_dict(), "weights.pt")
+"""
+
+
+@pytest.mark.slow
+def test_a_restart_resumes_each_of_two_trainers_although_they_ask_to_start_afresh(tmp_path):
+    write(tmp_path / "train.py", TWO_TRAINERS)
+    env = {"PYTHONPATH": Path(recipe.__file__).parents[2]}
+    with Run(tmp_path, ["python", "train.py"], env=env) as run:
+        status = run.wait()
+    assert (status.phase, status.step, status.checkpoint.step) == (Phase.SUCCEEDED, 14, 14)
+    loads = [each.message for each in status.decisions if each.action == "LoadCheckpoint"]
+    assert [each.rpartition("model/")[2] for each in loads] == [
+        "_trimtab/checkpoint-2",
+        "run-2/checkpoint-3",
+    ]
+    (trainer := recipe.job(tmp_path / "plain")).train()
     assert_same(torch.load(tmp_path / "weights.pt"), trainer.model.state_dict())

@@ -1,17 +1,22 @@
 """Checkpoints of a real Trainer in this process."""
 
+import contextlib
 import errno
+import itertools
 import json
 import shutil
 
 import pytest
-from transformers import EarlyStoppingCallback, Trainer
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from tests.integrations import recipe
 from tests.integrations.ranks import Job, assert_same, outcome, plain
-from trimtab.checkpoint import logbook
-from trimtab.checkpoint.folder import CheckpointError
+from trimtab.checkpoint import logbook, writing
+from trimtab.checkpoint.folder import CheckpointError, Damaged
+from trimtab.checkpoint.runs import RunFolder
+from trimtab.errors import Fatal
 from trimtab.integrations.hugging_face import folders
+from trimtab.integrations.hugging_face.seal import Seal, read_seal
 from trimtab.session.session import Session
 
 EVERY_OTHER = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
@@ -48,7 +53,7 @@ def test_a_half_written_checkpoint_is_neither_loaded_nor_counted(tmp_path, undis
 
 def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_old_one(tmp_path):
     Job(tmp_path, max_steps=2, **EVERY_OTHER).train()
-    folders.begin(tmp_path / "checkpoint-2")
+    folders.begin(tmp_path / "checkpoint-2", RunFolder(tmp_path))
     assert Job(tmp_path, max_steps=3).train().steps == [3]
 
 
@@ -64,17 +69,85 @@ def test_a_damaged_checkpoint_is_passed_over_and_reported(tmp_path, undisturbed)
         Job(tmp_path / "other").train()
 
 
+def flip(path, position, bit=6):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1 << bit
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("asked", [None, True, "checkpoint-4"])
+def test_a_flipped_bit_in_the_weights_is_noticed(tmp_path, asked):
+    saved = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    first = Job(tmp_path, **saved).train()
+    flip(tmp_path / "checkpoint-4/model.safetensors", -201)
+    job = Job(tmp_path, **saved).train(tmp_path / asked if isinstance(asked, str) else asked)
+    assert job.steps == [3, 4]
+    assert "model.safetensors does not match its checksum" in job.session.saves().skipped
+    assert_same(outcome(job.trainer), outcome(first.trainer))
+    flip(tmp_path / "checkpoint-2/optimizer.pt", 300)
+    with pytest.raises(Fatal, match=r"resume_from_checkpoint cannot be loaded.*optimizer\.pt"):
+        Job(tmp_path, **saved).train(tmp_path / "checkpoint-2")
+
+
+def test_a_flipped_bit_in_a_seal_is_damage(tmp_path):
+    (seal := tmp_path / "trimtab.json").write_bytes(Seal({"a": 1}, checksums={"a": 7}).encode())
+    whole = read_seal(tmp_path)
+    for position, bit in itertools.product(range(seal.stat().st_size), range(8)):
+        flip(seal, position, bit)
+        with contextlib.suppress(Damaged):
+            assert read_seal(tmp_path) == whole
+        flip(seal, position, bit)
+    for flipped in (0, 3, 5, 9):
+        seal.write_text(json.dumps({"format": flipped, "sizes": {}, "stopped": False}))
+        with pytest.raises(Damaged):
+            read_seal(tmp_path)
+
+
 def test_a_newer_seal_is_refused_and_not_passed_over(tmp_path):
-    for step in (1, 2):
-        folders.begin(latest := tmp_path / f"checkpoint-{step}")
-        folders.seal(latest, stopped=False)
-    seal = latest / "trimtab.json"
-    assert json.loads(seal.read_text()) == {"format": 1, "sizes": {}, "stopped": False}
+    Job(tmp_path, max_steps=2, save_strategy="steps", save_steps=1).train()
+    seal = tmp_path / "checkpoint-2/trimtab.json"
+    assert json.loads(seal.read_text())["format"] == 2
     seal.write_text('{"sizes": {}, "stopped": true}')
-    assert folders.newest([tmp_path], pytest.fail) == (latest, True)
-    seal.write_text('{"format": 2}')
-    with pytest.raises(CheckpointError, match="checkpoint-2 has format 2, and this Trimtab reads"):
-        folders.newest([tmp_path], pytest.fail)
+    assert Job(tmp_path).train().steps == []
+    seal.write_text('{"format": 3}')
+    with pytest.raises(CheckpointError, match="checkpoint-2 has format 3, and this Trimtab reads"):
+        Job(tmp_path).train()
+
+
+def test_a_folder_that_cannot_be_written_fails_the_job_before_any_step(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(Session, "checkpoint_path", str(tmp_path / "file/job"))
+    job = Job(tmp_path)
+    with pytest.raises(Fatal, match="file/job cannot be written"):
+        job.train()
+    assert job.steps == []
+
+
+def test_the_last_save_is_tried_again_and_then_fails_the_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "RETRY_SECONDS", (0.0, 0.0))
+
+    def fails(times):
+        class Steps(list):
+            def __contains__(self, _):
+                return self.pop() if self else False
+
+        return failing(OSError(errno.ENOSPC, "No space left on device"), Steps([True] * times))
+
+    with pytest.raises(Fatal, match=r"of step 2, could not be saved.*No space left"):
+        Job(tmp_path, kind=fails(3), max_steps=2).train()
+    assert Job(tmp_path, kind=fails(2), max_steps=2).train().session.saves().step == 2
+
+
+@pytest.mark.parametrize(
+    ("event", "flag"), [("on_save", "should_training_stop"), ("on_step_end", "should_epoch_stop")]
+)
+def test_training_that_a_callback_cuts_short_is_saved_as_ended(tmp_path, event, flag):
+    stop = {event: lambda _, args, state, control, **__: setattr(control, flag, True)}
+    callbacks = [type("Stop", (TrainerCallback,), stop)()]
+    arguments = {"callbacks": callbacks, "save_strategy": "steps", "save_steps": 2}
+    first = Job(tmp_path, **arguments).train()
+    again = Job(tmp_path, **arguments).train()
+    assert (again.steps, again.session.saves().step) == ([], first.steps[-1])
 
 
 def test_requests_and_the_interval_save_beside_the_trainers_own(tmp_path, undisturbed):
@@ -135,7 +208,10 @@ def test_a_finished_job_takes_no_more_steps(tmp_path):
     assert_same(outcome(again.trainer), outcome(first.trainer))
 
 
-def test_early_stopping_and_the_best_model_survive_a_restart_at_an_epochs_end(tmp_path):
+@pytest.mark.parametrize(("limit", "kept"), [(2, [14, 28]), (1, [14])])
+def test_early_stopping_and_the_best_model_survive_a_restart_at_an_epochs_end(
+    tmp_path, limit, kept
+):
     def arguments():
         scores = {7: 2, 14: 1, 21: 3, 28: 4, 35: 0, 42: 0}
 
@@ -151,7 +227,7 @@ def test_early_stopping_and_the_best_model_survive_a_restart_at_an_epochs_end(tm
             "num_train_epochs": 6,
             "eval_strategy": "epoch",
             "save_strategy": "epoch",
-            "save_total_limit": 2,
+            "save_total_limit": limit,
             "load_best_model_at_end": True,
         }
 
@@ -162,7 +238,7 @@ def test_early_stopping_and_the_best_model_survive_a_restart_at_an_epochs_end(tm
         job = Job(tmp_path, **arguments()).train()
         assert job.steps == steps
         assert_same(outcome(job.trainer), expected)
-    assert steps_in(tmp_path) == [14, 28]
+    assert steps_in(tmp_path) == kept
 
 
 def test_dropout_draws_what_it_would_have_drawn(tmp_path):

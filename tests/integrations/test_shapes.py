@@ -2,12 +2,14 @@
 
 import random
 
+import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from torch.utils.data import BatchSampler
 
 from tests.integrations import recipe
 from tests.integrations.ranks import Job, assert_same, launch, outcome, plain
+from trimtab.errors import Fatal
 from trimtab.integrations.hugging_face.epochs import Epochs
 from trimtab.protocol import Level
 
@@ -84,3 +86,46 @@ def end_on_two(folder):
         assert (job.steps[0], job.exit_code) == (6, None)
         assert_same(outcome(job.trainer), torch.load(folder / f"{name}.pt"))
         assert job.trainer.args.gradient_accumulation_steps == 3
+
+
+NOISY = {
+    "model": lambda: recipe.llama(attention_dropout=0.5),
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "num_train_epochs": 2,
+}
+
+
+def gather(model, hidden, labels, items):
+    """As a contrastive loss does, for its negatives."""
+    if torch.distributed.is_initialized():
+        torch.distributed.all_reduce(hidden.detach().sum())
+    return model.extra.sum() * 0
+
+
+@pytest.mark.slow
+def test_dropout_draws_the_same_on_fewer_and_on_more_ranks(tmp_path):
+    """The job begins short of a rank, and is then recreated at other sizes."""
+    assert launch(1, train_with_dropout, tmp_path, 2, 1) == [0]
+    assert launch(2, train_at_full_size, tmp_path) == [0, 0]
+    assert launch(3, train_with_dropout, tmp_path, 3, 5) == [0, 0, 0]
+    assert launch(1, train_with_dropout, tmp_path, 1, None) == [0]
+
+
+def train_with_dropout(folder, nodes, until):
+    job = Job(folder / "job", nodes, at={until: Job.terminate}, **NOISY).train()
+    assert job.session.profile().global_batch_size == 12
+    if not until:
+        assert job.steps == [6, 7, 8]
+        assert_same(outcome(job.trainer), torch.load(folder / "plain.pt"))
+
+
+def train_at_full_size(folder):
+    expected = plain(folder / "plain", **NOISY)
+    if torch.distributed.get_rank() == 0:
+        torch.save(expected, folder / "plain.pt")
+    train_with_dropout(folder, 2, 2)
+    gathers = {"model": lambda: recipe.Coupled(gather), "max_steps": 1}
+    assert Job(folder / "gathers", 2, **gathers).train().session.level is Level.SCRIPT
+    with pytest.raises(Fatal, match="needs all 3 ranks, since its ranks exchange tensors"):
+        Job(folder / "short", 3, **gathers).train()

@@ -12,7 +12,7 @@ from transformers import Trainer
 import trimtab
 from tests.integrations import recipe
 from tests.integrations.ranks import Job, assert_same, outcome, plain
-from trimtab.protocol import Level
+from trimtab.protocol import Knobs, Level, Plan
 from trimtab.protocol.tuning import Settings
 
 
@@ -40,6 +40,38 @@ def experts():
 
 def learn_the_padding(samples):
     return {"input_ids": (ids := recipe.collate(samples)["input_ids"]), "labels": ids}
+
+
+def pad_left(samples):
+    batch = recipe.collate([{"input_ids": each["input_ids"].flip(0)} for each in samples])
+    return {name: each.flip(1) for name, each in batch.items()}
+
+
+def balance(model, hidden, labels, items):
+    """Too small to show in the loss, and in training only."""
+    return model.training * 1e-6 * hidden.softmax(-1).mean((0, 1)).square().sum() / items
+
+
+def in_backward(model, hidden, labels, items):
+    """As routers do that add their term to the gradient alone."""
+    return (term := hidden.mean().square()) - term.detach()
+
+
+def contrast(model, hidden, labels, items):
+    """Its value is lost in the loss's rounding, but it alone trains `extra`."""
+    first = torch.nn.functional.normalize(hidden[:, 0].detach() + model.extra)
+    term = (first @ first.T).logsumexp(1) @ labels.ne(-100).sum(1).float() / items
+    return term - 0.99999 * term.detach()
+
+
+def count(model, hidden, labels, items):
+    model.passes += 1
+    return 0
+
+
+def average(model, hidden, labels, items):
+    model.mean.lerp_(hidden.detach().mean(), 0.5)
+    return 0
 
 
 def mask_at_random(samples):
@@ -95,6 +127,20 @@ def test_running_out_of_memory_is_reported_before_it_ends_the_script(tmp_path):
         ({"kind": OwnLoss}, Level.SCRIPT, "it overrides compute_loss"),
         ({"auto_find_batch_size": True}, Level.SCRIPT, "it sets auto_find_batch_size"),
         ({"model": experts}, Level.MANAGED, "not all of its loss is divided"),
+        (
+            {"model": lambda: recipe.Coupled(balance)},
+            Level.MANAGED,
+            "does not come from its labels",
+        ),
+        ({"model": lambda: recipe.Coupled(in_backward)}, Level.MANAGED, "not all of its loss is"),
+        ({"model": lambda: recipe.Coupled(contrast)}, Level.MANAGED, "depends on the others"),
+        ({"model": lambda: recipe.Coupled(count)}, Level.SCRIPT, "forward pass changes the model"),
+        (
+            {"model": lambda: recipe.Coupled(average)},
+            Level.SCRIPT,
+            "forward pass changes the model",
+        ),
+        ({"collator": pad_left}, Level.MANAGED, "through padding"),
         ({"collator": learn_the_padding}, Level.MANAGED, "a sample's loss depends on the others"),
     ],
 )
@@ -105,10 +151,48 @@ def test_what_cannot_be_reshaped_is_left_alone_and_resumes(
     Job(tmp_path, size=6, at={2: Job.terminate}, **arguments).train()
     caplog.clear()
     job = Job(tmp_path, size=6, **arguments).train()
-    assert (job.level, job.steps) == (level, [3, 4, 5])
+    assert (job.session.level, job.steps) == (level, [3, 4, 5])
+    assert not job.session.profile().independent_samples
     assert sum(reason in each for each in caplog.messages) == 1
     assert job.session.profile().settings.micro_batch_size is None
     assert_same(outcome(job.trainer), plain(tmp_path / "plain", **arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "word", "independent"),
+    [
+        ({}, False, True),
+        ({"label_smoothing_factor": 0.1, "activation_checkpointing": True}, False, True),
+        ({"bf16": True}, False, True),
+        ({"neftune_noise_alpha": 5.0}, False, False),
+        ({"model": lambda: recipe.llama(attention_dropout=0.1)}, False, False),
+        ({"model": lambda: recipe.llama(attention_dropout=0.1)}, True, True),
+        ({"model": experts}, True, False),
+    ],
+)
+def test_a_size_is_offered_for_tuning_only_if_it_changes_nothing(
+    tmp_path, arguments, word, independent
+):
+    job = Job(tmp_path, max_steps=2, **arguments)
+    job.plan = Plan(1, nodes=1, knobs=Knobs(independent_samples=word))
+    job.train()
+    assert job.session.profile().independent_samples == independent
+    assert_same(outcome(job.trainer), plain(tmp_path / "plain", max_steps=2, **arguments))
+
+
+def test_the_trial_leaves_a_collators_own_generator_alone(tmp_path):
+    class Masking:
+        def __init__(self):
+            self.generator = torch.Generator().manual_seed(0)
+
+        def __call__(self, samples):
+            batch = recipe.collate(samples)
+            noise = torch.rand(batch["labels"].shape, generator=self.generator)
+            return batch | {"labels": batch["labels"].masked_fill(noise < 0.3, -100)}
+
+    job = Job(tmp_path, collator=Masking(), max_steps=2).train()
+    assert not job.session.profile().independent_samples
+    assert_same(outcome(job.trainer), plain(tmp_path / "plain", collator=Masking(), max_steps=2))
 
 
 def test_a_random_collator_keeps_its_micro_batches_and_its_draws(tmp_path, caplog):

@@ -46,7 +46,7 @@ class Session:
         born = int(os.environ.get(messages.PLAN_VARIABLE, 0))
         gpu = _visible_gpu(self.local_rank)
         self.worker = WorkerReport(Stage.STANDBY, born=born, store_port=store_port, gpu=gpu)
-        self._level, self._on_plan = level, on_plan
+        self.level, self._on_plan = level, on_plan
         self._news, self._planned = threading.Event(), threading.Event()
         self._sending = threading.Lock()
         self._sent_profile: Profile | None = None
@@ -105,7 +105,7 @@ class Session:
                 same, self._sent_profile = profile is self._sent_profile, profile
                 beat = messages.Beat(
                     self.local_rank,
-                    self._level,
+                    self.level,
                     worker,
                     patience,
                     self.terminated,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimtab.data.order import shares
+from trimtab.data.order import shares, spans
 
 
 class Share(NamedTuple):
@@ -69,17 +69,29 @@ class Epochs:
         place %= self.length
         return place if self.seed is None else int(_shuffled(self.length, self.seed + epoch)[place])
 
-    def share(self, step: int, rank: int, world: int, micro_batch_size: int) -> Share:
-        """At the script's own size, micro-batches keep their samples and only change hands."""
-        size = self.size(step)
+    def hosted(self, rank: int, world: int) -> range:
+        """The ranks of the full size that one stands for, where they move whole."""
+        return spans(0, shares(self.world, world))[rank]
+
+    def share(
+        self, step: int, rank: int, world: int, micro_batch_size: int, by_rank: bool = False
+    ) -> Share:
+        """At the script's own size, micro-batches keep their samples and only change hands.
+
+        If `by_rank`, those that one rank would have had stay together.
+        """
+        size, rounds = self.size(step), self.rounds(step)
         if micro_batch_size == self.batch:
-            counts = shares(self.rounds(step) * self.world, world)
+            counts = shares(rounds * self.world, world)
+            if by_rank:
+                counts = [rounds * each for each in shares(self.world, world)]
             offset = sum(counts[:rank]) * self.batch
             starts = range(offset, offset + counts[rank] * self.batch, self.batch)
             return Share(offset, [min(self.batch, size - start) for start in starts], counts[0])
         sizes = shares(size, world)
         passes = -(-sizes[0] // micro_batch_size)
-        return Share(sum(sizes[:rank]), shares(sizes[rank], min(passes, sizes[rank])), passes)
+        own = shares(sizes[rank], min(passes, sizes[rank])) if sizes[rank] else []
+        return Share(sum(sizes[:rank]), own, passes)
 
 
 @functools.lru_cache(maxsize=2)

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from trimtab.data import order
 from trimtab.data.loader import Loader
+from trimtab.integrations.hugging_face.draws import Draws, draw_loader_seed
 from trimtab.integrations.hugging_face.epochs import Epochs, Share
+from trimtab.integrations.hugging_face.trial import without_labels
 from trimtab.managed.peers import Peers
 from trimtab.protocol.tuning import Settings
+
+
+class Pass(NamedTuple):
+    items: Any  # num_items_in_batch
+    factor: float  # for its loss
+    home: int | None  # the rank that has its first sample at full size; None for a stand-in
 
 
 class Feed:
     """As much of a DataLoader as the Trainer uses."""
 
     def __init__(
-        self, dataset: Any, loader: Loader, epochs: Epochs, peers: Peers, micro_batch_size: int
+        self,
+        dataset: Any,
+        loader: Loader,
+        epochs: Epochs,
+        peers: Peers,
+        micro_batch_size: int,
+        draws: Draws | None = None,
     ) -> None:
+        self.draws = draws  # where micro-batches have changed hands, and take random numbers
         self.dataset, self.loader, self.epochs, self._peers = dataset, loader, epochs, peers
         self.micro_batch_size = micro_batch_size  # the most; it may exceed a rank's share
         self.batch_size = min(micro_batch_size, -(-epochs.global_batch_size // peers.world))
@@ -31,7 +44,8 @@ class Feed:
         self._scripted = loader.workers, loader.prefetch
 
     def share(self, step: int) -> Share:
-        return self.epochs.share(step, self._peers.rank, self._peers.world, self.micro_batch_size)
+        rank, world = self._peers.rank, self._peers.world
+        return self.epochs.share(step, rank, world, self.micro_batch_size, bool(self.draws))
 
     def tune(self, wanted: Settings) -> None:
         workers, prefetch = self._scripted
@@ -41,7 +55,7 @@ class Feed:
     def samples(self) -> int:
         """That this rank computed on in its last step, with stand-ins."""
         _, sizes, passes = self.share(self.step)
-        return sum(sizes) + (passes - len(sizes)) * sizes[-1]
+        return sum(sizes) + (passes - len(sizes)) * (sizes or [1])[-1]
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -56,7 +70,9 @@ class Feed:
         return last * self.accumulation + self.share(last).passes
 
     def __iter__(self) -> Iterator[Any]:
-        torch.empty((), dtype=torch.int64).random_()  # as a DataLoader does; dropout draws next
+        draw_loader_seed()  # dropout draws next
+        if self.draws:
+            self.draws.follow_loader()
         first, skipped, self._skipped = self._epoch * self.epochs.steps, self._skipped, 0
         return self._read(range(first + skipped, first + self.epochs.steps))
 
@@ -64,15 +80,16 @@ class Feed:
         for step in steps:
             self.step, share = step, self.share(step)
             position = step * self.loader.global_batch_size
-            for batch in self.loader.read(position, order.spans(share.offset, share.sizes)):
+            spans = order.spans(share.offset, share.sizes) or [range(1)]
+            for batch in self.loader.read(position, spans):
                 yield batch.data
-            for _ in range(share.passes - len(share.sizes)):  # stand-ins, which get no weight
+            for _ in range(share.passes - len(spans)):  # stand-ins, which get no weight
                 yield copy.copy(batch.data)
 
     def weigh(
         self, batches: list[Any], count: Callable[[list[Any]], Any], averaged: bool
-    ) -> list[tuple[Any, float]]:
-        """For each micro-batch of a reshaped step: `num_items_in_batch`, and a factor for its loss.
+    ) -> list[Pass]:
+        """For each micro-batch of a reshaped step.
 
         `count` is the Trainer's count of items. If `averaged`, it counts over all ranks, and the
         Trainer multiplies the loss by their number, which undoes DDP's mean at any size. Otherwise
@@ -80,16 +97,18 @@ class Feed:
         """
         epochs, share = self.epochs, self.share(self.step)
         real = batches[: len(share.sizes)]
-        items = [count(real)] * len(real)
-        if items[0] is not None and not averaged and epochs.world > 1:
+        total = count(real or [without_labels(batches[0])])
+        per_rank = epochs.rounds(self.step) * epochs.batch
+        homes = [span.start // per_rank for span in order.spans(share.offset, share.sizes)]
+        items = [total] * len(real)
+        if total is not None and not averaged:
             # Each is divided by the items of the rank that would have had it.
-            first, rounds = share.offset // epochs.batch, epochs.rounds(self.step)
-            homes = [(first + number) // rounds for number in range(len(real))]
             totals = [0.0] * epochs.world
             for home, batch in zip(homes, real, strict=True):
                 totals[home] += float(count([batch]))
             totals = self._peers.add(totals)
-            items = [items[0].new_tensor(totals[home]) for home in homes]
-        undone = averaged and items[0] is not None
-        factor = 1.0 if undone else self._peers.world / epochs.world
-        return [(each, factor) for each in items] + [(items[-1], 0.0)] * (len(batches) - len(real))
+            items = [total.new_tensor(totals[home]) for home in homes]
+            total = total.new_tensor(sum(totals))
+        factor = 1.0 if averaged and total is not None else self._peers.world / epochs.world
+        passes = [Pass(each, factor, home) for each, home in zip(items, homes, strict=True)]
+        return passes + [Pass(total, 0.0, None)] * (len(batches) - len(real))

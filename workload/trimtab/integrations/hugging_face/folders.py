@@ -7,117 +7,102 @@ its files, once all ranks are done. A folder with neither is somebody else's, an
 from __future__ import annotations
 
 import contextlib
-import json
+import dataclasses
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from trimtab.checkpoint import files
+from trimtab.checkpoint.aside import set_aside
 from trimtab.checkpoint.folder import CheckpointError
+from trimtab.checkpoint.runs import RunFolder
+from trimtab.integrations.hugging_face.seal import SEAL, Seal, read_seal
 
-FORMAT = 1  # of the seal
-SEAL, UNFINISHED = "trimtab.json", "trimtab.unfinished"
-_ASIDE = "_replaced-"
+OWN = "_trimtab"  # for the saves that Trimtab adds; push_to_hub leaves out such a name
+UNFINISHED = "trimtab.unfinished"
+_REPLACED = "_replaced-"
 
 
 def step_of(folder: Path) -> int:
     return int(folder.name.rpartition("-")[2])
 
 
-def begin(folder: Path) -> None:
-    """What has that name already is kept until its successor is sealed."""
+def begin(folder: Path, run: RunFolder) -> None:
+    """What has that name already is kept until its successor is sealed; for good, if not ours."""
     if (folder / UNFINISHED).exists():
         shutil.rmtree(folder)
+    elif folder.exists() and not belongs(folder, run):
+        set_aside([folder])
     elif folder.exists():
-        shutil.rmtree(_aside(folder), ignore_errors=True)
-        folder.rename(_aside(folder))
+        shutil.rmtree(_replaced(folder), ignore_errors=True)
+        folder.rename(_replaced(folder))
     folder.mkdir(parents=True)
     (folder / UNFINISHED).touch()
 
 
-def seal(folder: Path, stopped: bool) -> None:
-    """`stopped` says that a callback has ended the training."""
-    sizes = {}
+def seal(folder: Path, record: Seal) -> None:
+    """Adds the files to `record`."""
+    sizes, checksums = {}, {}
     for path in folder.rglob("*"):
         if path.is_file() and path.name != UNFINISHED:
             with path.open("rb") as stream:
                 os.fsync(stream.fileno())
-                sizes[str(path.relative_to(folder))] = os.fstat(stream.fileno()).st_size
-    record = {"format": FORMAT, "sizes": sizes, "stopped": stopped}
-    files.publish(folder / SEAL, json.dumps(record).encode())
+            name = str(path.relative_to(folder))
+            sizes[name], checksums[name] = files.read_digest(path)
+    record = dataclasses.replace(record, sizes=sizes, checksums=checksums)
+    files.publish(folder / SEAL, record.encode())
     (folder / UNFINISHED).unlink()
     files.sync_folder(folder)
     files.sync_folder(folder.parent)
-    shutil.rmtree(_aside(folder), ignore_errors=True)
+    shutil.rmtree(_replaced(folder), ignore_errors=True)
 
 
 def abandon(folder: Path) -> None:
     """Free the room that an unfinished folder takes, and bring back the one that it replaced."""
     if (folder / UNFINISHED).exists():
         _remove(folder)
-    if _aside(folder).exists() and not (folder.exists() and any(folder.iterdir())):
-        _aside(folder).rename(folder)
+    if _replaced(folder).exists() and not (folder.exists() and any(folder.iterdir())):
+        _replaced(folder).rename(folder)
 
 
-def rotate(latest: Path, keep: int | None, best: str | None) -> None:
+def rotate(latest: Path, keep: int | None, best: str | None, run: RunFolder) -> None:
     """Never removes `latest` or the best. Like the Trainer, it counts the best among those kept."""
     others = [each for each in _folders(latest.parent) if each != latest]
     for folder in others:
         abandon(folder)
-    older = [each for each in others if (each / SEAL).exists() and step_of(each) < step_of(latest)]
+    older = [each for each in others if step_of(each) < step_of(latest) and belongs(each, run)]
     surplus = len(older) + 1 - keep if keep and keep > 0 else 0
     spare = [each for each in older if not best or each.resolve() != Path(best).resolve()]
     for folder in spare[: max(surplus, 0)]:
-        (folder / SEAL).rename(folder / UNFINISHED)
-        _remove(folder)
+        remove(folder)
 
 
-def newest(roots: Iterable[Path], on_skip: Callable[[str], None]) -> tuple[Path, bool] | None:
-    """The complete one, and whether training had stopped. At one step, a later root wins."""
-    sealed: list[Path] = []
-    for root in roots:
-        for aside in root.glob(f"{_ASIDE}checkpoint-*"):
-            abandon(root / aside.name.removeprefix(_ASIDE))
-        found = (each for each in _folders(root) if not (each / UNFINISHED).exists())
-        sealed += (each for each in found if (each / SEAL).exists())
-    for folder in sorted(sealed, key=step_of)[::-1]:
-        try:
-            record = _read_seal(folder)
-            for name, size in record["sizes"].items():
-                if (actual := (folder / name).stat().st_size) != size:
-                    raise ValueError(f"{name} has {actual} bytes, not {size}")
-            return folder, bool(record["stopped"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            on_skip(f"{folder}: {error}")
-    if sealed:
-        raise CheckpointError(
-            f"no checkpoint in {sealed[0].parent} is whole; remove them to train from the start"
-        )
-    return None
+def remove(folder: Path) -> None:
+    """A sealed one."""
+    (folder / SEAL).rename(folder / UNFINISHED)
+    _remove(folder)
 
 
-def newest_foreign(root: Path) -> Path | None:
-    """Of those that the plain Trainer wrote. Its state is the last file that rank 0 writes."""
-    for folder in reversed(_folders(root)):
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            json.loads((folder / "trainer_state.json").read_bytes())
-            if not (folder / UNFINISHED).exists():
-                return folder
-    return None
+def recover(root: Path) -> None:
+    """Bring back what an interrupted save was about to replace."""
+    for replaced in root.glob(f"{_REPLACED}checkpoint-*"):
+        abandon(root / replaced.name.removeprefix(_REPLACED))
 
 
-def _read_seal(folder: Path) -> dict[str, Any]:
-    """A newer format is no damage: to pass it over would be to train its steps again."""
-    record = {"format": 1, **json.loads((folder / SEAL).read_bytes())}
-    if record["format"] > FORMAT:
-        raise CheckpointError(
-            f"{folder} has format {record['format']}, and this Trimtab reads up to {FORMAT}: "
-            "upgrade Trimtab"
-        )
-    return record
+def finished(roots: Iterable[Path]) -> list[Path]:
+    """Sealed or somebody else's, the oldest first. At one step, in the order of the roots."""
+    found = (each for root in roots for each in _folders(root))
+    return sorted((each for each in found if not (each / UNFINISHED).exists()), key=step_of)
+
+
+def belongs(folder: Path, run: RunFolder) -> bool:
+    """Whether that run may delete it."""
+    with contextlib.suppress(CheckpointError):
+        owner = read_seal(folder).job
+        return owner == run.job if owner else not run.start_from
+    return False
 
 
 def _folders(root: Path) -> list[Path]:
@@ -125,8 +110,8 @@ def _folders(root: Path) -> list[Path]:
     return sorted(named, key=step_of)
 
 
-def _aside(folder: Path) -> Path:
-    return folder.with_name(_ASIDE + folder.name)
+def _replaced(folder: Path) -> Path:
+    return folder.with_name(_REPLACED + folder.name)
 
 
 def _remove(folder: Path) -> None:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset
 
-from trimtab.data.fetch import generators_preserved
 from trimtab.tuning.model import batch_norms
 
 _DATA_PARALLEL = "NO", "MULTI_CPU", "MULTI_GPU"
@@ -20,7 +15,6 @@ _WEIGHING = (
     "compute_loss", "training_step", "get_batch_samples", "_get_num_items_in_batch", "_run_epoch",
     "_inner_training_loop", "set_initial_training_values",
 )  # fmt: skip
-PROBE_SAMPLES = 4
 
 
 def parallelism(trainer: Any) -> str:
@@ -63,14 +57,8 @@ def against_resizing(trainer: Any) -> str:
     return _overridden(trainer, _WEIGHING) or _first(reasons)
 
 
-def against_recutting(
-    trainer: Any, world: int, samples: Callable[[], list[Any]], collate: Callable[[list[Any]], Any]
-) -> str:
-    """Why its steps could not be cut into other micro-batches. It makes a few forward passes.
-
-    The loss must be a sum over the samples, divided by the step's `num_items_in_batch`. Many
-    models take that argument and ignore it, or add a term, so only a trial can tell.
-    """
+def against_recutting(trainer: Any, world: int) -> str:
+    """Why its steps could not be cut into other micro-batches, as far as no trial is needed."""
     reasons = {
         "it has a compute_loss_func": trainer.compute_loss_func is not None,
         "its model takes no num_items_in_batch": not trainer.model_accepts_loss_kwargs,
@@ -78,63 +66,7 @@ def against_recutting(
         and not trainer.args.average_tokens_across_devices,
         "loss_is_scaled_for_ga is off": getattr(trainer, "loss_is_scaled_for_ga", None) is False,
     }
-    if reason := _first(reasons):
-        return reason
-    try:
-        with _without_trace(trainer):
-            return _try_recutting(trainer, samples, collate)
-    except Exception as error:  # such as a collator that cannot pad; training may never meet it
-        return f"a trial with {PROBE_SAMPLES} samples raised {type(error).__name__}: {error}"
-
-
-def _try_recutting(
-    trainer: Any, samples: Callable[[], list[Any]], collate: Callable[[list[Any]], Any]
-) -> str:
-    def loss(batch: Any, items: float) -> float:
-        inputs = trainer._prepare_inputs(batch)
-        count = torch.tensor(items, device=trainer.args.device)
-        return float(trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count))
-
-    fetched = samples()
-    before = _generators()
-    whole = collate(fetched)
-    if _generators() != before:
-        return "its collator is random"
-    if not isinstance(whole.get("labels"), torch.Tensor):
-        return "its batches have no labels to count"
-    trainer.model.train()
-    if loss(whole, math.inf) != 0:
-        return "not all of its loss is divided by num_items_in_batch"
-    trainer.model.eval()
-    together, apart = loss(whole, 1.0), sum(loss(collate([each]), 1.0) for each in samples())
-    exact = trainer.args.device.type == "cpu" and trainer.accelerator.mixed_precision == "no"
-    exact = exact and all(each.element_size() >= 4 for each in trainer.model.parameters())
-    if not math.isclose(together, apart, rel_tol=1e-4 if exact else 1e-2):
-        return "a sample's loss depends on the others in its micro-batch"
-    return ""
-
-
-@contextlib.contextmanager
-def _without_trace(trainer: Any) -> Iterator[None]:
-    device = trainer.args.device
-    modes = {module: module.training for module in trainer.model.modules()}
-    buffers = [(each, each.clone()) for each in trainer.model.buffers()]
-    gpus = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with torch.no_grad(), generators_preserved(), gpus, trainer.accelerator.autocast():
-        try:
-            yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
-            for buffer, value in buffers:
-                buffer.copy_(value)
-
-
-def _generators() -> object:
-    import numpy  # transformers needs it too
-
-    _, key, *rest = numpy.random.get_state()
-    return random.getstate(), torch.get_rng_state().tolist(), list(key), rest
+    return _first(reasons)
 
 
 def _overridden(trainer: Any, names: Sequence[str]) -> str:

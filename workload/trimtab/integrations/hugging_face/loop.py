@@ -6,11 +6,13 @@ A TrainerCallback would not do: it reaches neither the loader nor the loss.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 import signal
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,13 +21,16 @@ from torch.nn.parallel import DistributedDataParallel
 from trimtab.checkpoint.folder import CheckpointError
 from trimtab.data.meter import Meter
 from trimtab.integrations.hugging_face import limits
-from trimtab.integrations.hugging_face.feed import Feed
+from trimtab.integrations.hugging_face.feed import Feed, Pass
 from trimtab.integrations.hugging_face.saving import Saver
+from trimtab.integrations.hugging_face.seal import Data
 from trimtab.integrations.hugging_face.shaping import Shaper
+from trimtab.integrations.hugging_face.starting import Request
 from trimtab.managed.peers import Peers
 from trimtab.patching import replaced, wrapped
+from trimtab.protocol import Level
 from trimtab.protocol.tuning import Loading, Profile, Settings
-from trimtab.session.session import Session
+from trimtab.session.session import Session, supervised
 from trimtab.session.watch import Phase
 from trimtab.tuning import hooks, numbers
 from trimtab.tuning.memory import Memory
@@ -37,10 +42,16 @@ log = logging.getLogger(__name__)
 Method = Callable[..., Any]
 
 
+@functools.cache
+def _job_session() -> Session:
+    """A worker has one line to its agent, which its script's Trainers take in turn."""
+    return Session(Level.SCRIPT)
+
+
 class Loop:
     """One call of `train`. All that it changes in the Trainer lasts as long as `stack`."""
 
-    def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: Any, stack: contextlib.ExitStack, asked: Request) -> None:
         self._trainer, self._stack, self._peers = trainer, stack, Peers()
         if (launched := int(os.environ.get("WORLD_SIZE", 1))) != trainer.args.world_size:
             raise RuntimeError(
@@ -48,12 +59,14 @@ class Loop:
                 "without GPUs, set use_cpu=True"
             )
         self._shaper = Shaper(trainer, self._peers)
-        self._session = session = Session(self._shaper.level)
-        self._watch, self._saver = session.watch, Saver(trainer, session, self._peers)
+        self._session = session = _job_session() if supervised() else Session(self._shaper.level)
+        session.level, session.step = self._shaper.level, None
+        self._watch, self._saver = session.watch, Saver(trainer, session, self._peers, asked)
         self._feed: Feed | None = None
         self._meter, self._settings = Meter(), Settings()
         self._phase, self._stepped = Phase.START, False
-        self._weights: list[tuple[Any, float]] = []  # of a reshaped step's micro-batches to come
+        self._stopped = False  # a callback had ended the training that is resumed
+        self._passes: list[Pass] = []  # of a reshaped step, that are yet to come
         self._factor: float | None = None  # for the loss, while a micro-batch trains
         self._too_large: int | None = None
         self._memory: Memory | None = None
@@ -65,22 +78,26 @@ class Loop:
             self._describe,
         )
 
-    def begin(self, asked: Any) -> str | None:
+    def begin(self) -> str | None:
         """Wrap the loop, and return the checkpoint that it is to resume from."""
         trainer, enter = self._trainer, self._stack.enter_context
         self._watch.enter(Phase.RESTORE)
         self._session.await_plan()
-        folder = self._saver.find(asked)
+        self._stack.callback(self._saver.release)
+        start = self._saver.find(data := self._shaper.data(self._session.plan))
+        self._stopped, data = start.stopped, dataclasses.replace(data, world=start.world)
+        if self._saver.output != Path(trainer.args.output_dir).resolve():
+            enter(replaced(trainer, _get_output_dir=lambda trial: str(self._saver.output)))
         for callback in list(trainer.callback_handler.callbacks):
             if type(callback).__name__ == "JITCheckpointCallback":  # its ranks decide alone
                 trainer.remove_callback(callback)
-        # Or early stopping would lose its count with each restart.
-        enter(replaced(trainer.args, restore_callback_states_from_checkpoint=True))
+        if not start.named:  # or early stopping would lose its count with each restart
+            enter(replaced(trainer.args, restore_callback_states_from_checkpoint=True))
         enter(
             wrapped(
                 trainer,
                 _issue_warnings_after_load=self._check_weights,
-                get_train_dataloader=self._load,
+                get_train_dataloader=functools.partial(self._load, data),
                 _run_epoch=self._run_epoch,
                 get_batch_samples=self._begin_step,
                 _get_num_items_in_batch=self._count_items,
@@ -89,6 +106,7 @@ class Loop:
                 _maybe_log_save_evaluate=self._after_step,
                 evaluate=self._evaluate,
                 _save_checkpoint=self._save,
+                _finalize_training=self._finalize,
             )
         )
         enter(
@@ -100,7 +118,7 @@ class Loop:
             )
         )
         self._stack.callback(self._watch.enter, Phase.SAVE)  # what scripts do next; it may be long
-        return folder
+        return start.folder
 
     def _check_weights(self, original: Method, result: Any) -> None:
         if result.missing_keys and result.unexpected_keys and self._session.step is None:
@@ -110,9 +128,11 @@ class Loop:
             )
         original(result)
 
-    def _load(self, original: Method) -> Any:
+    def _load(self, data: Data, original: Method) -> Any:
         trainer, enter = self._trainer, self._stack.enter_context
-        if not (feed := self._shaper.feed(self._session.plan)):
+        feed = self._shaper.feed(self._session.plan, data)
+        self._session.level = self._shaper.level
+        if not feed:
             return original()
         self._feed, self._meter = feed, feed.loader.meter
         self._stack.callback(feed.loader.close)
@@ -126,6 +146,8 @@ class Loop:
                 get_total_train_batch_size=lambda _: feed.epochs.global_batch_size,
             )
         )
+        if feed.draws:
+            enter(feed.draws.installed())
         return feed
 
     def _begin_training(self, callbacks: Method, *arguments: Any) -> Any:
@@ -144,12 +166,15 @@ class Loop:
         self._tune(numbers.decode(self._peers.add(self._wanted_settings())))
         self._watch.enter(Phase.START)
         session.announce(leader=self._peers.rank == 0)
-        return callbacks(*arguments)
+        control = callbacks(*arguments)
+        if feed and feed.draws:
+            feed.draws.begin()
+        return control
 
     def _run_epoch(self, original: Method, *arguments: Any, **named: Any) -> None:
         """Resumed at its very end, the Trainer would take one more step."""
         state = self._trainer.state
-        if self._saver.stopped or state.global_step >= state.max_steps:
+        if self._stopped or state.global_step >= state.max_steps:
             self._trainer.control.should_training_stop = True
         else:
             original(*arguments, **named)
@@ -163,20 +188,21 @@ class Loop:
             batches = [next(source) for _ in range(count)]
         with self._profiler.during(Activity.COMMUNICATION):
             counter = functools.partial(trainer._get_num_items_in_batch, device=device)
-            self._weights = feed.weigh(batches, counter, trainer.args.average_tokens_across_devices)
-        return batches, self._weights[0][0]
+            self._passes = feed.weigh(batches, counter, trainer.args.average_tokens_across_devices)
+        return batches, self._passes[0].items
 
     def _count_items(self, original: Method, *arguments: Any, **named: Any) -> Any:
         with self._profiler.during(Activity.COMMUNICATION):
             return original(*arguments, **named)
 
     def _train_on(self, original: Method, model: Any, inputs: Any, items: Any = None) -> Any:
-        feed, self._factor = self._feed, 1.0
+        feed, self._factor, home = self._feed, 1.0, None
         if feed and feed.reshaped:
-            items, self._factor = self._weights.pop(0)
+            items, self._factor, home = self._passes.pop(0)
             self._trainer.current_gradient_accumulation_steps = feed.epochs.rounds(feed.step)
         try:
-            loss = original(model, inputs, items)
+            with feed.draws.of(home) if feed and feed.draws else contextlib.nullcontext():
+                loss = original(model, inputs, items)
             self._profiler.timesheet.add_loss(loss)
             return loss
         except torch.OutOfMemoryError:
@@ -234,9 +260,9 @@ class Loop:
         stopping = control.should_training_stop or control.should_epoch_stop
         # A resume would skip the epoch's end, with its evaluation, so a save waits for that.
         if not (stepped and (stopping or float(state.epoch).is_integer())):
-            self._cross_boundary(last=control.should_training_stop)
+            self._cross_boundary()
 
-    def _cross_boundary(self, last: bool) -> None:
+    def _cross_boundary(self) -> None:
         """Agree on whether to save, to stop and to turn a knob, and do so."""
         profiler = self._profiler
         votes = [self._session.terminated, *self._saver.votes(), *profiler.pauses()]
@@ -245,7 +271,7 @@ class Loop:
             sums = self._peers.add([*votes, *self._wanted_settings()])
         terminated, due, request, paused, pausers, *settings = sums
         profiler.excuse(paused, pausers)
-        if terminated or due or request or last:
+        if terminated or due or request:
             self._watch.enter(Phase.SAVE)
             with profiler.during(Activity.CHECKPOINT):
                 self._saver.save(int(request))
@@ -255,6 +281,13 @@ class Loop:
         if (wanted := numbers.decode(settings)) != self._settings:
             self._tune(wanted)
         self._watch.enter(Phase.BETWEEN)
+
+    def _finalize(self, original: Method, *arguments: Any, **named: Any) -> Any:
+        """Save before the Trainer loads its best model, and keep it from deleting that save."""
+        self._watch.enter(Phase.SAVE)
+        self._saver.save_last()
+        with self._saver.keeping_the_last():
+            return original(*arguments, **named)
 
     def _wanted_settings(self) -> list[int]:
         return numbers.encode(None if self._peers.rank else self._session.knobs.settings)
@@ -291,4 +324,5 @@ class Loop:
             largest_micro_batch=min(largest, share),
             too_large=self._too_large,
             restarts_to_resize=recuts,
+            independent_samples=self._shaper.has_independent_samples(self._session.knobs),
         )

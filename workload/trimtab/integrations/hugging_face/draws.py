@@ -1,0 +1,98 @@
+"""Give dropout, at any size, the random numbers that it has at the job's full size.
+
+Under the plain Trainer, a rank's micro-batches draw one after another from that rank's generators.
+So they move together: a rank *hosts* some of the full size's ranks, and keeps the generators of
+each. The first one's stay in place between passes, for whatever else draws.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from trimtab.data import generators
+from trimtab.patching import replaced, wrapped
+
+
+def draw_loader_seed() -> None:
+    """As a DataLoader does, each time that it is iterated."""
+    torch.empty((), dtype=torch.int64).random_()
+
+
+class Draws:
+    def __init__(self, trainer: Any, hosted: range, world: int) -> None:
+        """`world` is the full size."""
+        self._trainer, self._hosted, self._world = trainer, hosted, world
+        self._device = trainer.args.device
+        self._states: dict[int | None, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Have the Trainer save, load and advance the generators of all hosted ranks."""
+
+        def evaluate(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            self.follow_loader()
+            return original(*arguments, **named)
+
+        with (
+            replaced(self._trainer, _save_rng_state=self._save, _load_rng_state=self._load),
+            wrapped(self._trainer, evaluation_loop=evaluate),
+        ):
+            yield
+
+    def begin(self) -> None:
+        """The Trainer has seeded all ranks alike."""
+        self._states = {rank: generators.states(self._device) for rank in self._hosted[1:]}
+
+    @contextlib.contextmanager
+    def of(self, rank: int | None) -> Iterator[None]:
+        """Draw as that rank would. With None, for a pass that has no weight, leave no trace."""
+        if rank in self._hosted[:1]:
+            yield
+            return
+        first = generators.states(self._device)
+        generators.restore(self._states.get(rank, first), self._device)
+        try:
+            yield
+        finally:
+            self._states[rank] = generators.states(self._device)
+            generators.restore(first, self._device)
+
+    def follow_loader(self) -> None:
+        """A DataLoader draws its seed on this rank, as it would on all."""
+        for rank in self._hosted[1:]:
+            with self.of(rank):
+                draw_loader_seed()
+
+    def _save(self, folder: str) -> None:
+        """In the files that the plain Trainer writes at full size."""
+        for rank in self._hosted:
+            with self.of(rank):
+                if self._device.type == "cuda":  # the file has a state for each of the pod's GPUs
+                    state = torch.cuda.get_rng_state(self._device)
+                    torch.cuda.set_rng_state(state, _local(rank))
+                self._as_rank(rank, "_save_rng_state")(folder)
+
+    def _load(self, folder: str | None) -> None:
+        for rank in self._hosted:
+            with self.of(rank):
+                self._as_rank(rank, "_load_rng_state")(folder)
+                if self._device.type == "cuda":
+                    torch.cuda.set_rng_state(torch.cuda.get_rng_state(_local(rank)), self._device)
+
+    def _as_rank(self, rank: int, method: str) -> Callable[[str | None], None]:
+        mode = self._trainer.args.parallel_mode
+        args = SimpleNamespace(world_size=self._world, process_index=rank, parallel_mode=mode)
+        stock = getattr(sys.modules["transformers"].Trainer, method)
+        return functools.partial(stock, SimpleNamespace(args=args))
+
+
+def _local(rank: int) -> int:
+    return rank % int(os.environ.get("LOCAL_WORLD_SIZE", 1)) % torch.cuda.device_count()
