@@ -13,6 +13,7 @@ from trimtab.protocol import Level
 from trimtab_operator.api.status import Phase
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_and_ends_with_the_plain_trainers_weights(tmp_path):
     for step in (2, 4, 5):
         (tmp_path / f"hold-{step}").touch()

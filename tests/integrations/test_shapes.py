@@ -56,6 +56,7 @@ def cut(epochs, step, world, size):
     return batches
 
 
+@pytest.mark.slow
 def test_a_job_that_restarts_in_other_shapes_on_fewer_ranks(tmp_path):
     assert launch(3, begin_on_three, tmp_path) == [0, 0, 0]
     assert launch(2, end_on_two, tmp_path) == [0, 0]

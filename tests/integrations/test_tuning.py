@@ -92,6 +92,38 @@ def test_the_loader_is_retuned_live_and_augmentation_stays_the_same(tmp_path):
     assert_same(outcome(job.trainer), expected)
 
 
+@pytest.mark.parametrize(("own", "persistent"), [(0, False), (1, False), (1, True)])
+def test_tuning_changes_nothing_for_a_dataset_that_a_callback_changes(tmp_path, own, persistent):
+    class Curriculum(recipe.Sentences):
+        longest = 3
+
+        def __getitem__(self, index):
+            return {"input_ids": super().__getitem__(index)["input_ids"][: self.longest]}
+
+    def arguments():
+        dataset = Curriculum()
+        grow = recipe.AtStep(lambda step: setattr(dataset, "longest", 3 + step // 3))
+        workers = {"dataloader_num_workers": own, "dataloader_persistent_workers": persistent}
+        return {"dataset": dataset, "callbacks": [grow], "max_steps": 9, **workers}
+
+    at = {1: lambda job: job.turn(settings=Settings(1, loader_workers=2))}
+    job = Job(tmp_path, at=at, **arguments()).train()
+    if own:
+        expected = plain(tmp_path / "plain", **arguments())
+    else:  # accelerate reads one micro-batch ahead
+        expected = outcome(Job(tmp_path / "untuned", **arguments()).train().trainer)
+    assert_same(outcome(job.trainer), expected)
+
+
+def test_a_dataset_that_cannot_be_checked_gets_workers_only_if_the_spec_allows(tmp_path):
+    (dataset := recipe.Sentences()).shared, seen = torch.zeros(1).share_memory_(), []
+    at = dict.fromkeys((2, 4), lambda job: seen.append(job.session.profile().settings))
+    at[1] = lambda job: job.turn(settings=Settings(1, loader_workers=1))
+    at[3] = lambda job: job.turn(loader_copies=True)
+    Job(tmp_path, dataset=dataset, at=at, max_steps=4).train()
+    assert [each.loader_workers or 0 for each in seen] == [0, 1]
+
+
 def test_the_profile_shows_the_wait_for_data(tmp_path):
     class Slow(recipe.Sentences):
         def __getitem__(self, index):

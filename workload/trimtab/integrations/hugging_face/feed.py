@@ -47,10 +47,10 @@ class Feed:
         rank, world = self._peers.rank, self._peers.world
         return self.epochs.share(step, rank, world, self.micro_batch_size, bool(self.draws))
 
-    def tune(self, wanted: Settings) -> None:
+    def tune(self, wanted: Settings, trusted: bool) -> None:
         workers, prefetch = self._scripted
         workers = workers if wanted.loader_workers is None else wanted.loader_workers
-        self.loader.retune(workers, wanted.prefetch or prefetch)
+        self.loader.retune(workers, wanted.prefetch or prefetch, trusted)
 
     def samples(self) -> int:
         """That this rank computed on in its last step, with stand-ins."""

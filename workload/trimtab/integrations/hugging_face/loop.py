@@ -64,6 +64,7 @@ class Loop:
         self._watch, self._saver = session.watch, Saver(trainer, session, self._peers, asked)
         self._feed: Feed | None = None
         self._meter, self._settings = Meter(), Settings()
+        self._copies = False  # as Knobs.loader_copies
         self._phase, self._stepped = Phase.START, False
         self._stopped = False  # a callback had ended the training that is resumed
         self._passes: list[Pass] = []  # of a reshaped step, that are yet to come
@@ -163,7 +164,7 @@ class Loop:
                 args.gradient_accumulation_steps,
                 self._peers.world,
             )
-        self._tune(numbers.decode(self._peers.add(self._wanted_settings())))
+        self._tune(*_decode(self._peers.add(self._wanted_settings())))
         self._watch.enter(Phase.START)
         session.announce(leader=self._peers.rank == 0)
         control = callbacks(*arguments)
@@ -278,8 +279,8 @@ class Loop:
         if terminated:
             self._peers.add([0])  # or the first to exit would get rank 0 killed before it reports
             raise SystemExit(128 + signal.SIGTERM)
-        if (wanted := numbers.decode(settings)) != self._settings:
-            self._tune(wanted)
+        if (wanted := _decode(settings)) != (self._settings, self._copies):
+            self._tune(*wanted)
         self._watch.enter(Phase.BETWEEN)
 
     def _finalize(self, original: Method, *arguments: Any, **named: Any) -> Any:
@@ -290,13 +291,15 @@ class Loop:
             return original(*arguments, **named)
 
     def _wanted_settings(self) -> list[int]:
-        return numbers.encode(None if self._peers.rank else self._session.knobs.settings)
+        """Rank 0's, for `_decode`."""
+        knobs = None if self._peers.rank else self._session.knobs
+        return [*numbers.encode(knobs and knobs.settings), bool(knobs and knobs.loader_copies)]
 
-    def _tune(self, wanted: Settings) -> None:
+    def _tune(self, wanted: Settings, copies: bool) -> None:
         """Another micro-batch size has to wait for the next start."""
-        self._settings = wanted
+        self._settings, self._copies = wanted, copies
         if self._feed:
-            self._feed.tune(wanted)
+            self._feed.tune(wanted, trusted=copies)
         self._restart_profile()
 
     def _restart_profile(self) -> None:
@@ -326,3 +329,7 @@ class Loop:
             restarts_to_resize=recuts,
             independent_samples=self._shaper.has_independent_samples(self._session.knobs),
         )
+
+
+def _decode(sums: list[float]) -> tuple[Settings, bool]:
+    return numbers.decode(sums[:-1]), bool(sums[-1])

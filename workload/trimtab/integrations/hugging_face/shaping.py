@@ -63,9 +63,9 @@ class Shaper:
             return None
         dataset, collate = _inputs(trainer)
         epochs, resized = self._epochs(len(dataset), data), data.world != peers.world
-        findings = Findings()
+        stream, findings = Stream(dataset, epochs), Findings()
         if not self._no_resizing and (planned or resized):
-            findings = self._try(Stream(dataset, epochs), collate)
+            findings = self._try(stream, collate)
             self._no_resizing, self._doubt = findings.against_resizing, findings.against_tuning
             self.recuts = not findings.against_recutting
             self._require_size(data.world)
@@ -79,8 +79,9 @@ class Shaper:
         draws = None
         if findings.draws and resized and size == epochs.batch:
             draws = Draws(trainer, epochs.hosted(peers.rank, peers.world), epochs.world)
+        epoch = epochs.steps * epochs.global_batch_size
         loader = Loader(
-            Stream(dataset, epochs),
+            stream,
             epochs.global_batch_size,
             collate_fn=collate,
             shuffle=False,
@@ -88,6 +89,7 @@ class Shaper:
             num_workers=args.dataloader_num_workers,
             device=args.device,
             tunable=planned or args.dataloader_prefetch_factor is not None,
+            copy_every=len(stream) if args.dataloader_persistent_workers else epoch,
         )
         loader.retune(loader.workers, args.dataloader_prefetch_factor or loader.prefetch)
         return Feed(dataset, loader, epochs, peers, size, draws)
