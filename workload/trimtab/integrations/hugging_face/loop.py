@@ -292,8 +292,10 @@ class Loop:
 
     def _wanted_settings(self) -> list[int]:
         """Rank 0's, for `_decode`."""
-        knobs = None if self._peers.rank else self._session.knobs
-        return [*numbers.encode(knobs and knobs.settings), bool(knobs and knobs.loader_copies)]
+        if self._peers.rank:
+            return [*numbers.encode(None), False]
+        knobs = self._session.knobs
+        return [*numbers.encode(knobs.settings), knobs.loader_copies]
 
     def _tune(self, wanted: Settings, copies: bool) -> None:
         """Another micro-batch size has to wait for the next start."""
