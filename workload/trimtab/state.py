@@ -191,7 +191,7 @@ class TrainingState:
             if name in tensors and (ours.specs[name][:2] == (spec.dtype, spec.shape))
         }
         patterns, parameters = dict(live), self._parameters()
-        names = {parameter: name for name, parameter in parameters.items()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
 
         def follow(parameter: Tensor, path: TreePath, leaf: Any) -> None:
             name, spec = dotted(path), ours.specs.get(f"model.{names.get(parameter)}")

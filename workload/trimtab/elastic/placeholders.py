@@ -33,10 +33,10 @@ class Placeholder(Tensor):
         self.remedy = remedy
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"<{self.remedy}>"
 
     @classmethod
-    def __torch_dispatch__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operands = torch.utils._pytree.tree_leaves((args, kwargs))
         raise Fatal(next(each.remedy for each in operands if isinstance(each, cls)))

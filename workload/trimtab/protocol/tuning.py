@@ -17,8 +17,8 @@ class Settings:
     revision: int = 0
     loader_workers: int | None = None  # for each rank
     prefetch: int | None = None  # micro-batches, for each loader worker
-    # The most samples in one pass. It takes the place of the script's, even if samples depend on
-    # each other: the operator sets it then only for a pin, or after a lack of memory.
+    # The most samples in one pass. It takes the place of the script's, unless samples are seen to
+    # be coupled. If they may be, the operator sets it only for a pin, or after a lack of memory.
     micro_batch_size: int | None = None
     activation_checkpointing: bool | None = None
     bucket_mib: int | None = None

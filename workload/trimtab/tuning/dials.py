@@ -106,7 +106,7 @@ class Dials:
         elif MICRO_BATCH in objected:
             self._state.cursor = dataclasses.replace(self._state.cursor, coupled=True)
         self._objections |= objected
-        self.agreed = dataclasses.replace(agreed, **dict.fromkeys(objected))
+        self.agreed = dataclasses.replace(agreed, **dict.fromkeys(objected))  # type: ignore[arg-type]
         self.agreed_independent = bool(allowed) and MICRO_BATCH not in objected
         self._agreed_copies = bool(copies)
 
