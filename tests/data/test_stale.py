@@ -72,6 +72,7 @@ CHANGES = [
     ("dataset.paths", lambda data, _: data.paths.__setitem__(LATE, Path("1"))),
     ("dataset.objects", lambda data, _: data.objects[LATE].insert(0, 1)),
     ("dataset.recent", lambda data, _: data.recent.appendleft(1)),
+    ("dataset.scale", lambda data, _: setattr(data, "scale", 1)),
     ("Curriculum.scale", lambda _, patch: patch.setattr(Curriculum, "scale", 1)),
     ("LEVEL", lambda _, patch: patch.setitem(globals(), "LEVEL", 1)),
     ("__getitem__", lambda _, patch: patch.setattr(other_module, "SHIFT", 1, raising=False)),

@@ -35,7 +35,9 @@ class Fingerprint:
         ours, theirs = self.digests, other.digests
         if ours == theirs:
             return None
-        return next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        first = next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        new = (name for name in ours.keys() ^ theirs.keys() if name.rpartition(".")[0] == first)
+        return min(new, default=first)  # An attribute that came or went says more than its owner.
 
     def add(self, name: str, data: Any) -> None:
         self.digests[name] = zlib.crc32(data, self.digests.get(name, 0))
