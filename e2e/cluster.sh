@@ -7,9 +7,11 @@ source "$(dirname "$0")/common.sh"
 usage() {
   cat >&2 <<'TEXT'
 usage: e2e/cluster.sh VERB
+  prepare                 install the programs and build all images, and start nothing
   up                      start a cluster that run.sh uses and leaves running
   down                    stop it; logs stay until the next start
   reload                  rebuild the image, load it and restart the operator
+  load-release            build and load the last release's image, for the test of an upgrade
   run CMD...              run CMD where the cluster can be reached, with kubectl and helm on PATH
   on NODE CMD...          run CMD inside a node
   kill|start NODE         cut a node's power / boot it again and wait until it is Ready
@@ -62,9 +64,11 @@ start() {
 (($#)) || usage
 verb=$1; shift
 case $verb in
+  prepare) lock_work_directory; provider_install; build_images; build_release ;;
   up) up ;;
   down) provider_down ;;
   reload) need_cluster; reload ;;
+  load-release) need_cluster; build_release; provider_load trimtab-released ;;
   run) need_cluster; in_cluster "$@" ;;
   on) need_node "$@"; provider_on "$@" ;;
   kill) need_node "$@"; provider_kill "$1" ;;

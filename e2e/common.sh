@@ -19,6 +19,7 @@
 source "$(dirname "${BASH_SOURCE[0]}")/base.sh"
 
 GPUS_PER_NODE=8
+LAST_RELEASE=e06923a
 
 detect_provider() { if docker info >/dev/null 2>&1; then echo kind; else echo lab; fi; }
 
@@ -48,6 +49,15 @@ build_images() {
   provider_build trainer "$E2E/trainer" --build-arg "UID=$((UID ? UID : 1000))"
   provider_build trimtab "$ROOT"
   say "images built"
+}
+
+# Its sources stay in $WORK/released, for the chart.
+build_release() {
+  git -C "$ROOT" cat-file -e $LAST_RELEASE || die "this clone lacks $LAST_RELEASE: git fetch --unshallow"
+  rm -rf "$WORK/released"
+  mkdir "$WORK/released"
+  git -C "$ROOT" archive $LAST_RELEASE | tar --extract --directory "$WORK/released"
+  provider_build trimtab-released "$WORK/released"
 }
 
 load_images() {

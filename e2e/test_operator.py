@@ -6,9 +6,8 @@ from datetime import datetime
 
 import pytest
 
-from e2e.harness import Job, Ticker, wait_until
+from e2e.harness import Ticker, wait_until
 from e2e.harness.agent import connect
-from e2e.harness.example import STEPS, Example
 from trimtab import protocol
 
 
@@ -122,31 +121,3 @@ def test_upgrade_to_an_unreachable_prometheus_shows_and_disturbs_nothing(operato
         operator.wait_until_ready()
     assert (after["pods"], after["restarts"]) == (before["pods"], 0)
     assert job.log(after["pods"][0]).count("starts with") == 1
-
-
-def test_an_upgrade_and_its_undoing_leave_training_alone(operator, namespace):
-    example = Example(namespace.shared, seconds=4)
-    template = namespace.pod_template(*example.command, env={"OMP_NUM_THREADS": "1"})
-    job = Job(namespace, "gpt", template, nodes=2, processesPerNode=1, tuning={"mode": "Disabled"})
-    first = job.wait_for("to take steps", lambda status: status.get("step", 0) > 0)
-
-    def upgrade(*flags):
-        old = operator.pod()
-        operator.install(*flags)
-        operator.wait_until_ready()
-        assert operator.pod() != old
-        step = job.status()["step"]
-        status = job.wait_for("to be heard again", lambda status: status["step"] > step)
-        assert (status["plan"], status["pods"]) == (first["plan"], first["pods"])
-
-    try:
-        upgrade("--set=prometheus.intervalSeconds=3")
-    finally:
-        upgrade()
-    example.hurry()
-    status = job.wait_for_phase("Succeeded")
-    assert (status["step"], status["restarts"], status["interruptions"]) == (STEPS, 0, 0)
-    assert (job.remedies(), set(job.pods())) == ([], set(first["pods"]))
-    for pod in first["pods"]:
-        assert job.log(pod).count("has joined") == 1, "its worker is the same process"
-    example.assert_undisturbed_weights()

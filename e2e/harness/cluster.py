@@ -34,6 +34,11 @@ class Cluster(Kubectl):
     def helm(self, *args: object, stdin: str = "") -> str:
         return run("helm", *args, stdin=stdin)
 
+    def load_release(self) -> Path:
+        """Put the last release's image on the nodes, and return the folder of its sources."""
+        run(CLUSTER_SH, "load-release")
+        return self.work_directory / "released"
+
     def on_node(self, node: str, *command: object) -> str:
         return run(CLUSTER_SH, "on", node, *command)
 

@@ -19,9 +19,9 @@ class Release:
         self.name = name
         self._values = values
 
-    def install(self, *flags: str) -> None:
+    def install(self, *flags: str, chart: Path = CHART) -> None:
         """Install or upgrade. Flags such as --set override the values, until the next call."""
-        self._helm("upgrade", "--install", self.name, CHART, "--values=-", *flags)
+        self._helm("upgrade", "--install", self.name, chart, "--values=-", *flags)
 
     def uninstall(self) -> None:
         """With no hook, which needs an image that can run."""
