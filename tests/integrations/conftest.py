@@ -14,7 +14,6 @@ def _leave_no_trace():
     gc.freeze()  # each `train` collects garbage, which takes longer than its steps
     with torch.random.fork_rng([]):
         yield
-    gc.unfreeze()
     ranks.forget_runs()
     AcceleratorState._reset_state(reset_partial_state=True)
 

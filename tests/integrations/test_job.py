@@ -12,8 +12,9 @@ from tests.local.runs import Run, write
 from trimtab.protocol import Level
 from trimtab_operator.api.status import Phase
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_killed_job_resumes_and_ends_with_the_plain_trainers_weights(tmp_path):
     for step in (2, 4, 5):
         (tmp_path / f"hold-{step}").touch()
@@ -58,7 +59,6 @@ TWO_TRAINERS = """
 """
 
 
-@pytest.mark.slow
 def test_a_restart_resumes_each_of_two_trainers_although_they_ask_to_start_afresh(tmp_path):
     write(tmp_path / "train.py", TWO_TRAINERS)
     env = {"PYTHONPATH": Path(recipe.__file__).parents[2]}

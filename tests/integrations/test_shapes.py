@@ -13,6 +13,8 @@ from trimtab.errors import Fatal
 from trimtab.integrations.hugging_face.epochs import Epochs
 from trimtab.protocol import Level
 
+pytestmark = pytest.mark.slow
+
 # Each with whether its micro-batches may be cut anew.
 LOSSES = {
     "tokens": ({}, True),
@@ -56,7 +58,6 @@ def cut(epochs, step, world, size):
     return batches
 
 
-@pytest.mark.slow
 def test_a_job_that_restarts_in_other_shapes_on_fewer_ranks(tmp_path):
     assert launch(3, begin_on_three, tmp_path) == [0, 0, 0]
     assert launch(2, end_on_two, tmp_path) == [0, 0]
@@ -104,7 +105,6 @@ def gather(model, hidden, labels, items):
     return model.extra.sum() * 0
 
 
-@pytest.mark.slow
 def test_dropout_draws_the_same_on_fewer_and_on_more_ranks(tmp_path):
     """The job begins short of a rank, and is then recreated at other sizes."""
     assert launch(1, train_with_dropout, tmp_path, 2, 1) == [0]
