@@ -89,14 +89,13 @@ def test_a_spare_steps_in_and_a_smaller_job_goes_on_and_grows_back(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_wrapped_script_that_stops_early_and_has_nowhere_to_save(tmp_path):
+def test_a_wrapped_script_that_stops_early_saves_although_a_worker_missed_the_commit(tmp_path):
     faults = (
         Fault("reduce", 2, 2),
         # Of the survivors, only one that does not lead sees the commit after which it breaks.
         Fault("tally", 6, 0, "miss"),
         Fault("tally", 6, 2),
     )
-    (tmp_path / "saved").symlink_to("unmounted")  # permissions would not stop root
     command = ["sh", "-c", "torchrun --nproc-per-node 3 -m tests.elastic.train && touch went-on"]
     scenario = Scenario(50, faults, break_after=6, save_after=(1,))
     with Job(tmp_path, scenario, command, checkpoint={"path": "saved"}) as job:
@@ -104,5 +103,4 @@ def test_a_wrapped_script_that_stops_early_and_has_nowhere_to_save(tmp_path):
     assert (tmp_path / "went-on").exists()
     assert len(job.journal("result")) == 1
     assert len(job.journal("start")) <= 5  # nobody but the victims started again
-    condition = status.condition("Checkpointed")
-    assert (condition.status, condition.reason) == ("False", "SaveFailed")
+    assert status.checkpoint.step == 7

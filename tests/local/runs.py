@@ -53,7 +53,7 @@ def alive(process):
         return False
 
 
-def manifest(folder, command, *, env=None, grace=None, **spec):
+def manifest(folder, command, *, env=None, grace=None, name="test", **spec):
     """A job that works in `folder`. `spec` takes the manifest's own field names."""
     container = {
         "name": "trainer",
@@ -68,7 +68,7 @@ def manifest(folder, command, *, env=None, grace=None, **spec):
     return {
         "apiVersion": API_VERSION,
         "kind": "TrainingJob",
-        "metadata": {"name": "test"},
+        "metadata": {"name": name},
         "spec": {"nodes": 1, "template": {"spec": pod}} | spec,
     }
 

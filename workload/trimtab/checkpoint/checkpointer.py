@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.capture import Boxes, Capture
-from trimtab.checkpoint import choosing, dcp, staging
+from trimtab.checkpoint import choosing, claim, dcp, staging
 from trimtab.checkpoint.folder import MANIFEST, SKELETON, CheckpointError, Folder, Refused
 from trimtab.checkpoint.logbook import Logbook, describe
 from trimtab.checkpoint.manifest import Ending, Manifest, read_manifest
@@ -41,6 +41,16 @@ class Checkpointer:
     @property
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
+
+    def hold(self, rank: int) -> None:
+        """Claim the folder. A job's workers all do, since any of them may be lost."""
+        if self.run.job or rank == 0:
+            claim.take(self.run.root, self.run.job)
+
+    def let_go(self) -> None:
+        """At the end of a loop. A job holds on until its own end."""
+        if not self.run.job:
+            claim.release(self.run.root)
 
     def saves(self) -> Saves:
         """Only rank 0 learns whether a save became a checkpoint."""
@@ -99,14 +109,21 @@ class Checkpointer:
         if self._thread:
             self._thread.join()
 
-    def require_last_save(self) -> None:
-        """Wait for a loop's last save, and raise if it failed. A new group redoes a dropped one."""
+    def require_last_save(self) -> int | None:
+        """Wait for a loop's last save, and return its step. Raises on rank 0 if it failed.
+
+        None if there is none, or if its group broke: then the next group has to save again.
+        """
         self.wait()
-        if (save := self._save) and save.manifest.ending and save.problem and not save.abandoned:
+        save = self._save
+        if not save or not save.manifest.ending or (save.problem and save.abandoned):
+            return None
+        if save.problem:
             raise Refused(
                 f"the last checkpoint, of step {save.folder.step}, could not be saved in "
-                f"{self._root}: {save.problem}. Mend the storage, and run the job again"
+                f"{self._root}: {save.problem}. Mend that, and run the job again"
             )
+        return save.folder.step
 
     def abandon(self) -> None:
         """The group is broken: give the missing parts of the save in flight only a moment more."""
@@ -162,6 +179,11 @@ class Checkpointer:
             except Exception as error:
                 problem = problem or describe(error)
             self._tidy(save.folder, sealed=not problem)
+        elif save.manifest.ending and not problem:
+            try:
+                save.await_end(time.monotonic() - began)
+            except CheckpointError as error:
+                problem = describe(error)
         self._conclude(save, problem)
 
     def _tidy(self, latest: Folder, sealed: bool) -> None:

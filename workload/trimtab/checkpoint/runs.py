@@ -5,13 +5,22 @@ Runs are numbered in the order in which the script begins them, for each folder.
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from trimtab.agent import environment
 from trimtab.checkpoint.owner import Job, current_job
+
+log = logging.getLogger(__name__)
+
+_SAMPLE = 8  # elements of each parameter
 
 _begun: defaultdict[str, list[object]] = defaultdict(list)  # how each run in a folder started
 
@@ -51,4 +60,14 @@ def begin_run(path: str | os.PathLike[str] | None, start: object = None) -> RunF
     if not job and start is not None and start in starts:
         return RunFolder(root, starts.index(start) + 1)
     starts.append(start)
-    return RunFolder(root, len(starts), job, start_from, own)
+    run = RunFolder(root, len(starts), job, start_from, own)
+    if run.number > 1:
+        log.warning("This is the script's run %d in %s, so it uses %s", run.number, root, run.path)
+    return run
+
+
+def describe_start(model: nn.Module, groups: Iterable[dict[str, Any]]) -> object:
+    """For `begin_run`: a few of the weights, and the settings of the optimizer's groups."""
+    shards = (getattr(each, "to_local", each.detach)() for each in model.parameters())
+    weights = [each.flatten()[:_SAMPLE].tolist() for each in shards if not each.is_meta]
+    return weights, [repr({**group, "params": None}) for group in groups]

@@ -22,7 +22,7 @@ from trimtab import drift
 from trimtab.capture import Boxes, Skeleton
 from trimtab.checkpoint import dcp, files
 from trimtab.checkpoint.files import Digest
-from trimtab.checkpoint.folder import METADATA, SKELETON, CheckpointError, Folder
+from trimtab.checkpoint.folder import MANIFEST, METADATA, SKELETON, CheckpointError, Folder
 from trimtab.checkpoint.manifest import Manifest
 from trimtab.checkpoint.staging import Contents
 
@@ -84,6 +84,17 @@ class Save:
         except Exception:
             self.folder.remove()
             raise
+
+    def await_end(self, own_seconds: float) -> None:
+        """For the other ranks, in a last save: until rank 0 has sealed or removed the folder."""
+        pause, longest_pause = _POLL_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS + 3 * own_seconds
+        with contextlib.suppress(OSError):
+            while MANIFEST not in os.listdir(self.folder.path) and time.monotonic() < deadline:
+                if self.abandoned:
+                    raise CheckpointError("the group broke before it was complete")
+                time.sleep(pause)
+                pause = min(1.5 * pause, longest_pause)
 
     def _await_parts(self, patience: float) -> None:
         """Waits for all even when one has failed, or latecomers would make the folder again."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trimtab.checkpoint.checkpointer import Checkpointer
+from trimtab.checkpoint.manifest import Ending
 from trimtab.comm import messages
 from trimtab.comm.group import Group, Interrupted
 from trimtab.elastic import transfer
@@ -21,6 +22,7 @@ from trimtab.parallel.layout import Table
 from trimtab.parallel.part import Part
 
 _NO_STATE = -1
+ENDINGS: tuple[Ending | None, ...] = None, "total", "break"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Entry:
     nonce: int
     stood_by: int = 0  # since its last census, so others may have trained on without it
     call: int = 0  # names the call that its script is in, if that needs other workers' shards
+    run: int = 1  # of its script
+    can_pass: int = 0  # it has, or can load, the state in which that run ends
+    ending: int = 0  # its loop has ended, so the group's last save is due: an index of `ENDINGS`
+    stopped: int = 0  # the state is from a checkpoint at which this job broke out of its loop
     # From its replica:
     step: int = _NO_STATE
     lineage: int = _NO_STATE
@@ -58,6 +64,12 @@ class Census:
         ranks = range(len(self.entries))
         incumbents = (rank for rank in ranks if self.entries[rank].leader)
         return next(incumbents, next((r for r in ranks if not self.entries[r].done), None))
+
+    @property
+    def latecomers(self) -> list[Entry]:
+        """Those that are in an earlier run of the script than others, as a new worker is."""
+        latest = max(each.run for each in self.entries)
+        return [each for each in self.entries if each.run < latest]
 
     @property
     def training_is_over(self) -> bool:
@@ -94,10 +106,18 @@ def take(
 ) -> Census:
     """Every rank calls it, and then holds the same state, shards apart.
 
-    If no whole state lives, it is made anew; a sharded one by `founders`, or not at all.
+    If no whole state lives, it is made anew; a sharded one by `founders`, or not at all. With
+    latecomers, it only counts.
     """
     replica.confirm()
     census = _count(group, own, replica)
+    if census.latecomers:
+        _require_way_forward(census, own)
+        return census
+    if own.run > 1 and not any(each.leader or not each.newcomer for each in census.entries):
+        raise RuntimeError(
+            "the leader was lost between two runs, so its last duties must be redone"
+        )
     if own.data != census.entries[next(iter(census.holders), 0)].data:
         raise ValueError(
             "workers disagree about the dataset's length, or about global_batch_size, shuffle, "
@@ -108,7 +128,11 @@ def take(
     if founders and (not census.holders or _is_outdated(group, census, checkpoints)):
         _found(group, census, replica, checkpoints, founders, plan)
         saved = checkpoints.saves().step if checkpoints else None
-        own = dataclasses.replace(own, saved_step=_NO_STATE if saved is None else saved)
+        own = dataclasses.replace(
+            own,
+            saved_step=_NO_STATE if saved is None else saved,
+            stopped=bool(checkpoints and checkpoints.stopped),
+        )
         census = _count(group, own, replica)
     _refuse_false_ends(census, own)
     sources = holders = census.holders
@@ -118,6 +142,16 @@ def take(
     if 0 < len(sources) < group.size:
         transfer.copy_state(group, replica, holders, sources, census.entries[holders[0]].lineage)
     return census
+
+
+def _require_way_forward(census: Census, own: Entry) -> None:
+    """If a latecomer cannot pass its run, those that are ahead go back to it."""
+    stuck = [each.run for each in census.latecomers if not each.can_pass]
+    if stuck and own.run > min(stuck):
+        raise RuntimeError(
+            f"a new worker has to pass the script's run {min(stuck)}, which has no checkpoint, so "
+            "all must start again: set checkpoint.path"
+        )
 
 
 def _is_outdated(group: Group, census: Census, checkpoints: Checkpointer | None) -> bool:
@@ -183,9 +217,9 @@ def _found(
     """From the newest checkpoint, or else from the script's own start."""
     sharding = replica.sharding
     first = next((rank for rank, each in enumerate(census.entries) if each.pristine), 0)
-    folder = checkpoints.newest() if checkpoints and group.rank == first else None
-    if sharding.parts:
-        folder = os.fsdecode(messages.gather_bytes(group, os.fsencode(folder or ""))[first])
+    folder = checkpoints.newest(replica.state.cursor) if checkpoints and group.rank == 0 else None
+    if checkpoints:  # rank 0 chooses, since it is the one that reports
+        folder = os.fsdecode(messages.gather_bytes(group, os.fsencode(folder or ""))[0])
     in_shards = sharding.parts and (folder or sharding.blueprint)
     if group.rank not in (founders if in_shards else [first]):
         return

@@ -15,6 +15,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from trimtab.agent import worker
+from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.logbook import warn_of_nowhere_to_save
 from trimtab.comm.group import Group, Interrupted
 from trimtab.elastic import census, placing, vote
@@ -24,6 +25,7 @@ from trimtab.elastic.saving import Saver, new_nonce
 from trimtab.elastic.seating import Seating
 from trimtab.elastic.shares import Shares
 from trimtab.elastic.vote import Ballot, Tally, Work
+from trimtab.errors import Fatal
 from trimtab.parallel.lending import Lending
 from trimtab.parallel.lockstep import Purpose
 from trimtab.protocol import Stage
@@ -34,16 +36,23 @@ from trimtab.tuning.profiler import Activity, Profiler
 
 class Member:
     def __init__(
-        self, replica: Replica, dials: ElasticDials, data_digest: int, checkpoint_path: str | None
+        self,
+        seating: Seating,
+        replica: Replica,
+        dials: ElasticDials,
+        data_digest: int,
+        checkpoints: Checkpointer | None,
     ) -> None:
         self._replica, self._dials, self._data_digest = replica, dials, data_digest
-        self.seating = Seating(replica.device, replica.sharding.width)
+        self.seating, self._run = seating, seating.run
         self.session = session = self.seating.session
-        self._saver = Saver(self.seating, replica, checkpoint_path)
-        self._checkpoints = self._saver.checkpoints
+        self._saver = Saver(seating, replica, checkpoints)
+        self._checkpoints = checkpoints
         self._save_wanted = False  # by the script
         self._calls = 0  # that need other workers' shards, since the last commit
         self._total: int | None = None
+        self._stopped = False  # before a restart, the script broke out of its loop at this step
+        self._passed = False  # the group has gone on to a later run
         self._witnessed = -1
         self._agreed: Tally | None = None  # by the last commit, and not yet acted on
         self._census = census.Census()
@@ -62,6 +71,7 @@ class Member:
         if self.seating.elastic:
             session.announce(**replica.sharding.describe_device())
             worker.after_script(self._linger)
+            seating.end_run = self._end_run
         else:
             session.await_plan()
         self.regroup()
@@ -88,14 +98,25 @@ class Member:
         else:
             warn_of_nowhere_to_save()
 
+    def begin_loop(self) -> None:
+        if self._run != self.seating.run:
+            raise Fatal("in a job, a run cannot train on once the script has called join() again")
+        if self._checkpoints and not self.seating.elastic:  # an earlier loop has let go
+            self._checkpoints.hold(self.group.rank)
+        self.profiler.withdraw()
+
     def reach_step(self, total: int) -> bool:
         """Wait until the next step can be taken. False if there is none to take."""
         self._total = total
         self._carry_out_agreement()
         while True:
-            if self.seating.group is None:
+            if self.seating.group is None and not self._passed:
                 self.regroup()
-            if self._replica.state.step >= total or self._census.training_is_over:
+            over = self._passed or self._stopped or self._census.training_is_over
+            if over or self._replica.state.step >= total:
+                self._stopped = False
+                with self.profiler.during(Activity.CHECKPOINT):
+                    self._saver.settle()
                 return False
             if any(each.done for each in self._census.entries):
                 step = self._replica.state.step
@@ -107,6 +128,15 @@ class Member:
             else:
                 self._stepping = self.seating.group
                 return True
+
+    def stop(self) -> None:
+        """The script has left its loop. If the group cannot save now, its next census does."""
+        with self.profiler.during(Activity.CHECKPOINT):
+            self._saver.stop(None if self.unsettled else self.stepping_group)
+            self._saver.settle()
+
+    def is_saved(self) -> bool:
+        return not self._saver.owes
 
     def apply_settings(self) -> None:
         """Before each step."""
@@ -165,6 +195,7 @@ class Member:
         self._replica.update(self.seating.plan.number, bool(tally.sums.skip))
         self.session.step = self._witnessed = self._replica.state.step
         self._agreed, self._calls = tally, 0
+        self._saver.note_commit(tally.sums.nonce, last=self._witnessed == self._total)
         self.profiler.lap(sum(map(len, self.shares.own)))
         self.shares.observe(tally.seconds if tally.sums.balance else None)
         self.session.watch.enter(Phase.BETWEEN)
@@ -191,6 +222,10 @@ class Member:
             try:
                 if group := self.seating.find_group():
                     strays = self._take_census(group, call)
+                    if self._passed:
+                        return None
+                    if self._census.latecomers:  # wait for them, in another census
+                        continue
                     if group.rank in strays:
                         return Lending(group, self._replica.sharding)
                     if strays:
@@ -223,7 +258,7 @@ class Member:
         stop = sums.halted or (sums.leaving == self.group.size and self._checkpoints)
         if stop or sums.must_save or ((sums.save_due or sums.request) and not sums.saving):
             with self.profiler.during(Activity.CHECKPOINT):
-                self._saver.save(self.group.rank, self.group.size, sums.nonce, sums.request)
+                self._saver.save(self.group, sums.request)
             self._save_wanted = False
             self._saved_for_sigterm = self.session.terminated and bool(sums.leaving)
         if stop:
@@ -237,18 +272,23 @@ class Member:
             full = math.ceil(seating.full_size / replica.sharding.width)
             replica.state.cursor = dataclasses.replace(replica.state.cursor, replicas=full)
         saved = self._checkpoints.saves().step if self._checkpoints else None
-        at_end = replica.lineage is not None and replica.state.step == self._total
+        if replica.state.step == self._total:
+            self._saver.ending = "total"
         own = census.Entry(
             data=self._data_digest,
             newcomer=not self._joined,
             leader=session.worker.leader,
             done=self._script_ended,
             witnessed=self._witnessed,
-            wants_save=(seating.paused or at_end) and group is not self._counted,
+            wants_save=seating.paused and group is not self._counted,
             saved_step=-1 if saved is None else saved,
             nonce=new_nonce(),
             stood_by=not self._seated,
             call=call,
+            run=self._run,
+            can_pass=bool(self._checkpoints) or self._script_ended,
+            ending=census.ENDINGS.index(self._saver.ending_for(group)),
+            stopped=self._stopped,
             proposal=tuple(self._propose(group)),
         )
         self.profiler.withdraw()
@@ -258,6 +298,11 @@ class Member:
         replicas = seating.replicas
         founders = next(iter(replicas), ())
         taken = census.take(group, own, replica, self._checkpoints, founders, seating.plan.number)
+        if latecomers := taken.latecomers:
+            self._census = taken
+            if own.can_pass and own.run in (each.run for each in latecomers):
+                self._pass()
+            return []
         strays = placing.place(seating, taken, replica.sharding) if replica.sharding.parts else []
         self._census, self._counted, self._seated = taken, group, True
         self._saver.reports = group.rank == 0
@@ -270,10 +315,33 @@ class Member:
         self.profiler.width = len(replica.sharding.lockstep.ranks) or 1
         session.step, leader = replica.state.step, taken.leader == group.rank
         session.announce(stage=Stage.MEMBER, group=seating.plan.number, leader=leader)
-        chief, wanted = taken.entries[0], any(each.wants_save for each in taken.entries)
-        if wanted and taken.holders and replica.state.step > max(chief.saved_step, 0):
-            self._saver.save(group.rank, group.size, chief.nonce)
+        if not self._joined:
+            self._stopped = any(each.stopped for each in taken.entries)
+        self._saver.follow(taken, group)
         return strays
+
+    def _pass(self) -> None:
+        """The others have ended this run. Its script goes on from their result, with no step."""
+        replica, checkpoints = self._replica, self._checkpoints
+        self.session.watch.enter(Phase.RESTORE)
+        behind = not self._script_ended
+        if behind and checkpoints and (folder := checkpoints.newest(replica.state.cursor)):
+            with replica.changing(self.seating.plan.number):
+                checkpoints.load(folder, replica.state)
+        self._passed, self._stepping, self._saver.kept = True, None, replica.state.step
+
+    def _end_run(self) -> None:
+        """Before the script's next run. A new worker will need this one's last checkpoint."""
+        self._script_ended = True
+        self.stop()
+        while self._saver.owes:
+            if self.seating.offer():
+                self.seating.leave()
+                self.regroup()
+                self._saver.settle()
+            else:
+                self._stand_by()
+        self._stepping = None
 
     def _stand_by(self) -> None:
         """Wait a moment, with no group. A worker that is not needed never returns to its script."""
@@ -310,6 +378,7 @@ class Member:
         seating, session = self.seating, self.session
         with contextlib.suppress(Interrupted):
             self._replica.sharding.lockstep.say_goodbye()
+        self.stop()
         while not (seating.released or seating.halted or session.terminated):
             if seating.offer():
                 seating.leave()
@@ -318,6 +387,8 @@ class Member:
                 self.regroup()
             elif session.worker.stage is Stage.DONE or self._saver.busy:
                 session.wait_for_news()
+            elif not self._saver.settle() and session.worker.leader:
+                session.wait_for_news()  # the job cannot end before its leader is done
             else:
                 session.watch.enter(Phase.IDLE)
                 session.announce(stage=Stage.DONE)

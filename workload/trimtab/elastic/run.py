@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from trimtab import protocol
 from trimtab.agent import worker
+from trimtab.checkpoint import runs
+from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.data import generators, order
 from trimtab.data.cursor import Cursor
 from trimtab.data.loader import Loader
@@ -21,12 +23,14 @@ from trimtab.elastic import errands, evaluation
 from trimtab.elastic.dials import ElasticDials
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
+from trimtab.elastic.seating import Seating
 from trimtab.elastic.step import Step, Workshop
 from trimtab.parallel.sharding import Sharding
 from trimtab.parallel.splits import Split, VocabularySplit
 from trimtab.schedulers import LeftBehind
 from trimtab.session.session import supervised
 from trimtab.session.watch import Phase
+from trimtab.steps import Steps
 from trimtab.tuning.profiler import Activity
 
 Item = TypeVar("Item")
@@ -47,6 +51,7 @@ def join(
     num_workers: int = 0,
     checkpoint_path: str | os.PathLike[str] | None = None,
     independent_samples: bool = False,
+    accept_data_change: bool = False,
     tensor_parallel_size: int | None = None,
     splits: Sequence[Split | VocabularySplit] | None = None,
     init: Callable[[nn.Module], object] | None = None,
@@ -56,7 +61,8 @@ def join(
     `model` is unwrapped and on its device, and `dataset` is map-style. `state` holds whatever else
     has a `state_dict`; its learning-rate schedulers are stepped with the optimizers. A
     TrainingJob's `checkpoint.path` wins over `checkpoint_path`, and its `tensorParallel.size` over
-    `tensor_parallel_size`.
+    `tensor_parallel_size`. Without `accept_data_change`, it refuses to resume once the dataset's
+    length, `seed` or `shuffle` has changed.
 
     A step's micro-batches are each replica's share at the job's full size, split by
     `micro_batch_size`. They move whole between workers, unless `independent_samples` says that the
@@ -85,7 +91,12 @@ def join(
     digest = zlib.crc32(repr((cursor, bool(independent_samples), parts)).encode())
     replica = Replica(model, optimizer, state or {}, sharding, cursor)
     dials = ElasticDials(replica, loader, independent_samples)
-    member = Member(replica, dials, digest, os.fspath(checkpoint_path) if checkpoint_path else None)
+    start, checkpoints = runs.describe_start(model, replica.state.optimizers.param_groups), None
+    if folder := runs.begin_run(checkpoint_path, start):
+        checkpoints = Checkpointer(folder, lambda: seating.session.knobs, accept_data_change)
+        checkpoints.hold(int(os.environ.get("RANK", 0)))  # first: it may wait for a predecessor
+    seating = Seating.begin_run(replica.device, sharding.width)
+    member = Member(seating, replica, dials, digest, checkpoints)
     member.session.watch.enter(Phase.START)
     return Run(Workshop(replica, member, loader, global_batch_size, dials))
 
@@ -107,20 +118,11 @@ class Run:
     def steps(self, total: int) -> Iterator[Step]:
         """Offer steps until the job has committed `total`, counted from its very start.
 
-        Each step seeds the global random number generators. The loop's end puts them back.
+        Each step seeds the global random number generators. The loop's end puts them back, and
+        waits for a last checkpoint. So does a `break`.
         """
-        member, replica = self._shop.member, self._shop.replica
-        member.profiler.withdraw()
-        own_generators = generators.states(replica.device)
-        try:
-            with replica.watching_optimizers():
-                while member.reach_step(total):
-                    plan, step = member.seating.plan.number, self._offer()
-                    yield step
-                    self._conclude(step, plan)
-        finally:
-            generators.restore(own_generators, replica.device)
-            self._session.watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
+        member = self._shop.member
+        return Steps(lambda: self._steps(total), member.stop, member.is_saved)
 
     def evaluate(self, function: Callable[[], Result], /) -> Result:
         """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`.
@@ -170,6 +172,20 @@ class Run:
             sharded = errands.collect(self._shop.member, self._shop.replica)
             weights = self._shop.replica.model.state_dict(keep_vars=True)
             return {name: copy(each) for name, each in weights.items()}
+
+    def _steps(self, total: int) -> Generator[Step, None, None]:
+        member, replica = self._shop.member, self._shop.replica
+        member.begin_loop()
+        own_generators = generators.states(replica.device)
+        try:
+            with replica.watching_optimizers():
+                while member.reach_step(total):
+                    plan, step = member.seating.plan.number, self._offer()
+                    yield step
+                    self._conclude(step, plan)
+        finally:
+            generators.restore(own_generators, replica.device)
+            self._session.watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
 
     def _offer(self) -> Step:
         member, replica, dials = self._shop.member, self._shop.replica, self._shop.dials

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -16,21 +17,42 @@ from trimtab.agent import worker
 from trimtab.comm import forming
 from trimtab.comm.group import Group
 from trimtab.data import order
+from trimtab.errors import Fatal
 from trimtab.parallel.layout import Replicas
 from trimtab.protocol import Level, Plan, Stage
 from trimtab.session.session import Session
+from trimtab.session.sharing import open_session
 from trimtab.session.watch import Phase
 
 _UNSUPERVISED_TIMEOUT = timedelta(minutes=30)  # as torch's own
 
 
 class Seating:
+    _of_worker: ClassVar[Seating | None] = None
+
+    @classmethod
+    def begin_run(cls, device: torch.device, width: int) -> Seating:
+        """The operator seats a worker, and not a run, so a later run goes on in the same group."""
+        if (seating := cls._of_worker) is None:
+            seating = cls(device, width)
+            cls._of_worker = seating if seating.elastic else None
+        elif width > 1 or device != seating._device:
+            raise Fatal(
+                "in a job, a script can call join() again only on the same device, and without "
+                "tensor parallelism: make each run a job of its own"
+            )
+        seating.end_run()
+        seating.run += 1
+        return seating
+
     def __init__(self, device: torch.device, width: int) -> None:
         # Only a worker that the launcher started can be started again on its own.
         self.elastic = worker.running()
         self.plan = Plan(0)  # of the group that was last tried
         self.group: Group | None = None
         self.on_break: Callable[[], None] = lambda: None  # called on another thread
+        self.run = 0  # how often the script has called `join`
+        self.end_run: Callable[[], None] = lambda: None  # called before the next one
         self._device, self._width = device, width
         self._subgroups = 0  # formed within the group so far
         self._pod = os.environ.get(protocol.POD_VARIABLE, "")
@@ -38,9 +60,11 @@ class Seating:
         self._store: dist.Store
         if self.elastic:
             self._store = own = forming.host_store(os.environ[protocol.ADDRESS_VARIABLE])
-            self.session = Session(Level.ELASTIC, self._on_plan, own.port)
+            self.session = open_session(
+                Level.ELASTIC, lambda: Session(Level.ELASTIC, self._on_plan, own.port)
+            )
         else:
-            self.session = Session(Level.MANAGED)
+            self.session = open_session(Level.MANAGED)
 
     @property
     def full_size(self) -> int:

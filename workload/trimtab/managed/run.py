@@ -5,34 +5,39 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import secrets
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from trimtab import drift
+from trimtab.agent import worker
+from trimtab.checkpoint import runs
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.logbook import warn_of_nowhere_to_save
 from trimtab.data import generators, order
 from trimtab.data.cursor import Cursor
 from trimtab.data.loader import Loader
-from trimtab.managed import resuming
 from trimtab.managed.feed import Feed
 from trimtab.managed.forward import ForwardTimer
 from trimtab.managed.noise import NoiseProbe
 from trimtab.managed.passes import Pass
 from trimtab.managed.peers import Peers, uses_fsdp
+from trimtab.managed.resuming import ask_leader
+from trimtab.managed.saving import Saver
 from trimtab.managed.step import Instruments, Step
 from trimtab.protocol import Level
 from trimtab.protocol.tuning import Profile
 from trimtab.schedulers import LeftBehind
 from trimtab.session.session import Session, supervised
+from trimtab.session.sharing import open_session
 from trimtab.session.watch import Phase
 from trimtab.state import TrainingState
+from trimtab.steps import Steps
 from trimtab.tuning.dials import Dials
 from trimtab.tuning.hooks import time_optimizer
 from trimtab.tuning.model import Arithmetic
@@ -55,11 +60,14 @@ def manage(
     num_workers: int = 0,
     checkpoint_path: str | os.PathLike[str] | None = None,
     independent_samples: bool = False,
+    accept_data_change: bool = False,
 ) -> Run:
     """Hand data loading and checkpoints to Trimtab, and load the newest. Every rank calls it.
 
     `model` is already under DDP or FSDP2, and `dataset` is map-style. `state` holds whatever else
-    has a `state_dict`. A TrainingJob's `checkpoint.path` wins over `checkpoint_path`.
+    has a `state_dict`. A TrainingJob's `checkpoint.path` wins over `checkpoint_path`. Without
+    `accept_data_change`, it refuses to resume once the dataset's length, `seed` or `shuffle` has
+    changed.
 
     A step's micro-batches are each rank's share at the job's full size, split by
     `micro_batch_size`. At another size they move whole, unless `independent_samples` says that the
@@ -81,15 +89,17 @@ def manage(
     )
     cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
     training_state = TrainingState(model, optimizer, state or {}, cursor=cursor)
-    session = Session(Level.MANAGED)
-    path = session.checkpoint_path or checkpoint_path
-    settings = repr((cursor, bool(independent_samples), bool(path)))
+    session = open_session(Level.MANAGED)
+    start = runs.describe_start(model, training_state.optimizers.param_groups)
+    # Rank 0's, since a shard may look alike in two runs that differ.
+    folder = runs.begin_run(checkpoint_path, peers.broadcast(zlib.crc32(repr(start).encode())))
+    settings = repr((cursor, bool(independent_samples), bool(folder)))
     if peers.add([peers.broadcast(settings) != settings])[0]:
         raise ValueError(
             "all ranks must pass manage() the same dataset, global_batch_size, shuffle, seed, "
             "micro_batch_size, independent_samples and checkpoint_path"
         )
-    checkpoints = Checkpointer(os.fspath(path), lambda: session.knobs) if path else None
+    checkpoints = folder and Checkpointer(folder, lambda: session.knobs, accept_data_change)
     session.announce(leader=peers.rank == 0)
     session.await_plan()
     full_size = session.plan.nodes * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) or peers.world
@@ -112,8 +122,9 @@ class Run:
     ) -> None:
         self._model, self._state, self._peers = model, state, peers
         self._session, self._watch, self._checkpoints = session, session.watch, checkpoints
-        self._plan, self._nonce = self._peers.broadcast([session.worker.born, secrets.randbits(64)])
-        self._save_wanted = self._unsaved = False
+        self._save_wanted = False
+        self._offered: Step | None = None  # until it counts
+        self._updated = False  # an optimizer has stepped since then
         self._dials, loader, self._began = dials, dials.loader, time.monotonic()
         self._dials.share = lambda: sum(map(len, self._feed.spans(0)))
         self._profiler = profiler = Profiler(
@@ -121,15 +132,14 @@ class Run:
         )
         for optimizer in state.optimizers:
             time_optimizer(profiler, optimizer)
+            optimizer.register_step_post_hook(self._note_update)
         noise = NoiseProbe(model, self._dials.noise, loader.global_batch_size)
         self._instruments = Instruments(self._watch, profiler, ForwardTimer(model, profiler), noise)
-        if checkpoints:
-            if self.is_leader:
-                session.saves = checkpoints.saves
-            self._watch.enter(Phase.RESTORE)
-            resuming.require_shared_storage(self._peers, checkpoints.markers, "checkpoint_path")
-            if folder := resuming.ask_leader(self._peers, checkpoints.newest):
-                checkpoints.load(folder, state)
+        self._saver = checkpoints and Saver(checkpoints, state, peers, session)
+        # Before a restart, the script broke out of its loop at this step.
+        self._stopped = bool(checkpoints and checkpoints.stopped)
+        if checkpoints and worker.running():  # for a loop that is left by a caught exception
+            worker.after_script(self._stop)
         self._feed = Feed(state, peers, dials, uses_fsdp(model))
         self._watch.enter(Phase.START)
         session.step = state.step
@@ -142,37 +152,12 @@ class Run:
     def steps(self, total: int) -> Iterator[Step]:
         """Offer steps until the job has done `total`, counted from its very start.
 
-        A step counts once the loop's body has ended. On SIGTERM this saves, and exits with 143.
+        A step counts once the loop's body has ended, or at a `break` after the optimizer's step.
+        The loop ends with a checkpoint, also at a `break`. On SIGTERM this saves, and exits
+        with 143.
         Each step seeds the global random number generators. The loop's end puts them back.
         """
-        state, feed, dials, device = self._state, self._feed, self._dials, self._feed.loader.device
-        phase, step, own_generators = Phase.START, None, generators.states(device)
-        left_behind = LeftBehind(state)
-        try:
-            while self._cross_boundary(last=self._state.step >= total):
-                if dials.pending and step:
-                    phase = Phase.RESHAPED
-                self._watch.enter(phase)
-                if dials.apply() or not step:
-                    feed.passes = feed.plan(dials.settings, dials.independent)
-                    self._profiler.restart(feed.loader.workers, len(feed.passes))
-                generators.seed(state.cursor.order.step_seed(state.step), device)
-                step = Step(state.step, feed, self._model, self._instruments)
-                yield step
-                if not step._finished:
-                    raise RuntimeError(
-                        "a step ended before its last micro-batch: samples were lost"
-                    )
-                left_behind.check()
-                self._session.step = state.advance()
-                dials.ran(_largest(feed.passes))
-                self._profiler.lap(sum(map(len, feed.spans(self._peers.rank))))
-                phase, self._unsaved = Phase.STEP, True
-        finally:
-            generators.restore(own_generators, device)
-            if self._checkpoints and step and step._started and not step._finished:
-                self._checkpoints.abandon()  # most likely a peer has died
-            self._watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
+        return Steps(lambda: self._steps(total), self._stop, self._is_saved)
 
     def checkpoint(self) -> None:
         """Ask for a checkpoint at the end of this step. One rank's asking is enough."""
@@ -186,6 +171,58 @@ class Run:
         """A block that may take longer than `hangTimeout`."""
         with self._watch.during(Phase.EVALUATE), self._profiler.during(Activity.PAUSE):
             yield
+
+    def _steps(self, total: int) -> Generator[Step, None, None]:
+        state, feed, dials, device = self._state, self._feed, self._dials, self._feed.loader.device
+        phase, step, own_generators = Phase.START, None, generators.states(device)
+        left_behind = LeftBehind(state)
+        if self._checkpoints:  # an earlier loop may have let go
+            self._checkpoints.hold(self._peers.rank)
+        if self._stopped:
+            total, self._stopped = state.step, False
+        try:
+            while self._cross_boundary(last=self._state.step >= total):
+                if dials.pending and step:
+                    phase = Phase.RESHAPED
+                self._watch.enter(phase)
+                if dials.apply() or not step:
+                    feed.passes = feed.plan(dials.settings, dials.independent)
+                    self._profiler.restart(feed.loader.workers, len(feed.passes))
+                generators.seed(state.cursor.order.step_seed(state.step), device)
+                step = Step(state.step, feed, self._model, self._instruments)
+                self._offered, self._updated = step, False
+                yield step
+                if not step._finished:
+                    raise RuntimeError(
+                        "a step ended before its last micro-batch: samples were lost"
+                    )
+                left_behind.check()
+                self._session.step, self._offered = state.advance(), None
+                dials.ran(_largest(feed.passes))
+                self._profiler.lap(sum(map(len, feed.spans(self._peers.rank))))
+                phase = Phase.STEP
+        finally:
+            generators.restore(own_generators, device)
+            if self._checkpoints and step and step._started and not step._finished:
+                self._checkpoints.abandon()  # most likely a peer has died
+            self._watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
+
+    def _note_update(self, *_: Any) -> None:
+        self._updated = True
+
+    def _stop(self) -> None:
+        """The script has left its loop. The step in hand counts if it has changed the weights."""
+        step, self._offered = self._offered, None
+        if step and step._finished and self._updated:
+            self._session.step = self._state.advance()
+        if saver := self._saver:
+            with self._profiler.during(Activity.CHECKPOINT):
+                if saver.unended:
+                    saver.save(ending="break")
+                saver.settle()
+
+    def _is_saved(self) -> bool:
+        return not (self._saver and self._saver.owes)
 
     def _describe(self) -> Profile:
         """Without checkpoints, to run out of memory is to start again from the first step."""
@@ -216,25 +253,20 @@ class Run:
         dials.adopt(sums[7:])
         # Only a restart cures a lack of memory in the script's own loop, so it must lose nothing.
         settle = last or terminated or self._is_about_to_grow()
-        if checkpoints and (askers or request or (settle and self._unsaved)):
-            profiler.enter(Activity.CHECKPOINT)
-            self._watch.enter(Phase.SAVE)
-            checkpoints.save(
-                self._state.capture(),
-                plan=self._plan,
-                nonce=self._nonce,
-                rank=peers.rank,
-                world=peers.world,
-                request=request,
-            )
-            self._unsaved = False
-        if checkpoints and settle:
-            self._watch.enter(Phase.SAVE)
-            profiler.enter(Activity.CHECKPOINT)
-            checkpoints.wait()
-            profiler.enter(Activity.COMMUNICATION)
-            self._session.announce()
-            peers.add([0])  # or the first rank to exit would get the others killed as they write
+        if saver := self._saver:
+            if askers or request or (settle and saver.untried) or (last and saver.unended):
+                profiler.enter(Activity.CHECKPOINT)
+                saver.save(request, "total" if last else None)
+            if settle:
+                self._watch.enter(Phase.SAVE)
+                profiler.enter(Activity.CHECKPOINT)
+                saver.checkpoints.wait()
+                profiler.enter(Activity.COMMUNICATION)
+                self._session.announce()
+                # Also a barrier: the first rank to exit would get the others killed as they write.
+                ask_leader(peers, saver.settle if last else lambda: None)
+            if last:
+                saver.settle()
         if terminated:
             raise SystemExit(128 + signal.SIGTERM)
         profiler.enter(Activity.OTHER)

@@ -1,0 +1,119 @@
+"""How a loop ends, and what the next run in the same process finds. There is no job here."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.checkpoint import folds
+from tests.checkpoint.folds import start, weight_after
+from tests.elastic.conftest import keep_sigterm  # noqa: F401
+from tests.elastic.jobs import ENVIRONMENT
+from trimtab.checkpoint import writing
+from trimtab.checkpoint.manifest import verify
+from trimtab.errors import Fatal
+
+pytestmark = pytest.mark.parametrize("level", ["join", "manage"])
+
+
+def saved(folder):
+    manifests = [verify(path) for path in sorted(folder.glob("step-*"))]
+    return [(each.step, each.ending) for each in manifests]
+
+
+class Bar:
+    """Like tqdm's, it keeps the iterator, and has a generator of its own."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def __iter__(self):
+        for step in self.steps:  # noqa: UP028
+            yield step
+
+
+@pytest.mark.parametrize("wrap", [lambda steps: steps, Bar])
+@pytest.mark.parametrize("before_the_step", [False, True])
+def test_a_break_saves_the_steps_that_were_taken(tmp_path, level, wrap, before_the_step):
+    run, take, _ = start(level, checkpoint_path=tmp_path)
+    steps = wrap(run.steps(9))
+    for step in steps:
+        if before_the_step and step.number == 3:
+            break
+        take(step)
+        if not before_the_step and step.number == 2:
+            break
+    assert saved(tmp_path) == [(3, "break")]
+    run, take, model = start(level, checkpoint_path=tmp_path)
+    assert [step.number for step in run.steps(5) if take(step)] == [3, 4]
+    assert model.weight.item() == pytest.approx(weight_after(5, 3.0), abs=1e-12)
+    assert saved(tmp_path) == [(3, "break"), (5, "total")]
+
+
+def test_a_loop_can_go_on_after_a_break(tmp_path, level):
+    run, take, model = start(level, checkpoint_path=tmp_path)
+    steps = run.steps(3)
+    for step in steps:
+        take(step)
+        break
+    assert [step.number for step in steps if take(step)] == [1, 2]
+    assert model.weight.item() == pytest.approx(weight_after(3, 3.0), abs=1e-12)
+
+
+@pytest.mark.parametrize("wrap", [lambda steps: steps, Bar])
+def test_an_exception_saves_no_step_that_may_be_half_done(tmp_path, level, wrap):
+    run, take, _ = start(level, checkpoint_path=tmp_path)
+    with pytest.raises(KeyError):
+        for step in wrap(run.steps(9)):
+            take(step)
+            raise KeyError
+    assert saved(tmp_path) == []
+
+
+def test_two_models_in_one_folder_keep_apart(tmp_path, level):
+    for taken in ([0, 1], []):
+        for seed, target in enumerate([3.0, -3.0]):
+            run, take, model = start(level, seed, checkpoint_path=tmp_path)
+            assert [step.number for step in run.steps(2) if take(step, target)] == taken
+            assert model.weight.item() == pytest.approx(weight_after(2, target), abs=1e-12)
+    assert verify(next(tmp_path.glob("run-2/step-*"))).run == 2
+
+
+def test_a_new_order_of_the_data_is_refused_until_it_is_accepted(tmp_path, level):
+    run, take, _ = start(level, checkpoint_path=tmp_path)
+    assert all(take(step) for step in run.steps(2))
+    with pytest.raises(Fatal, match="shuffle was True and is now False"):
+        start(level, checkpoint_path=tmp_path, shuffle=False)
+    run, take, _ = start(level, checkpoint_path=tmp_path, shuffle=False, accept_data_change=True)
+    assert [step.number for step in run.steps(3) if take(step)] == [2]
+    assert verify(max(tmp_path.glob("step-*"))).cursor.position == 64 + 8
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_training(tmp_path, level):
+    (tmp_path / "saved").symlink_to("unmounted/volume")  # permissions would not stop root
+    with pytest.raises(Fatal, match="saved cannot be written"):
+        start(level, checkpoint_path=tmp_path / "saved")
+
+
+def test_a_last_save_that_keeps_failing_raises(tmp_path, level, monkeypatch):
+    monkeypatch.setattr(writing, "RETRY_SECONDS", (0,))
+    run, take, _ = start(level, checkpoint_path=(folder := tmp_path / "saved"))
+    folder.rename(tmp_path / "unmounted")
+    folder.touch()
+    with pytest.raises(Fatal, match="the last checkpoint, of step 2, could not be saved"):
+        for step in run.steps(2):
+            take(step)
+
+
+@pytest.mark.slow
+def test_after_a_break_it_is_the_exit_code_that_tells(tmp_path, level):
+    script = json.dumps({"folder": "saved", "spoil": "1 1", "break_in": 2})
+    command = [sys.executable, "-m", folds.__name__, level, script]
+    ended = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True, text=True
+    )
+    assert "run 1 has" in ended.stdout
+    assert "the last checkpoint, of step 3, could not be saved" in ended.stderr
+    assert ended.returncode == 1

@@ -1,0 +1,88 @@
+"""Whole jobs that share a folder, train several models, or cannot save."""
+
+import json
+import re
+
+import pytest
+
+from tests.checkpoint import folds
+from tests.elastic.jobs import ENVIRONMENT
+from tests.local.runs import Run
+from trimtab_operator.api.status import Phase
+
+pytestmark = pytest.mark.slow
+
+SAVED = {"path": "saved"}
+
+
+def job(folder, level, script, checkpoint=SAVED, **spec):
+    folder.mkdir(exist_ok=True)
+    command = ["python", "-m", folds.__name__, level, json.dumps(script)]
+    return Run(folder, command, env=ENVIRONMENT, checkpoint=checkpoint, **spec)
+
+
+def assert_weights(run, steps, *targets):
+    """On every worker that got so far."""
+    found = re.findall(r"run (\d) has (\S+)", run.output)
+    assert {int(number) for number, _ in found} == set(range(1, len(targets) + 1))
+    for number, weight in found:
+        expected = folds.weight_after(steps, targets[int(number) - 1])
+        assert float(weight) == pytest.approx(expected, abs=1e-12)
+
+
+def loads(status):
+    return [each for each in status.decisions if each.action == "LoadCheckpoint"]
+
+
+def test_a_new_worker_passes_the_first_run_and_joins_the_second(tmp_path):
+    script = {"targets": [3, -3], "die": "2 2", "hold": "2 end"}
+    with job(tmp_path, "join", script, processesPerNode=2) as run:
+        run.wait_for_status(lambda now: any(e.reason == "WorkersReady" for e in now.decisions))
+        (tmp_path / "release").touch()
+        status = run.wait()
+    assert (status.phase, status.restarts) == (Phase.SUCCEEDED, 0)
+    assert_weights(run, 6, 3, -3)
+    assert (run.output.count("run 1 has"), run.output.count("run 2 has")) == (3, 2)
+    assert run.output.count("at 1 0") == 2
+
+
+def test_a_restart_in_the_second_run_keeps_the_first_ones_break(tmp_path):
+    script = {"targets": [3, -3], "die": "2 end", "break_in": 3}
+    with job(tmp_path, "manage", script, processesPerNode=2) as run:
+        status = run.wait()
+    assert (status.phase, status.restarts) == (Phase.SUCCEEDED, 1)
+    assert_weights(run, 4, 3, -3)
+    assert ["run-2" in each.message for each in loads(status)] == [False, True]
+
+
+def test_a_folder_belongs_to_one_job_until_another_starts_from_it(tmp_path):
+    shared = {"path": str(tmp_path / "shared")}
+    with job(tmp_path / "a", "join", {"hold": "1 0"}, shared, name="a") as first:
+        first.wait_for_output("at 1 0")
+        with job(tmp_path / "b", "join", {}, shared, name="b") as second:
+            status = second.wait()
+        assert (status.phase, status.restarts) == (Phase.FAILED, 0)
+        assert "in use by the job default/a" in status.last_failure.summary
+        (tmp_path / "a" / "release").touch()
+        assert first.wait().phase is Phase.SUCCEEDED
+    theirs = next(tmp_path.glob("shared/step-*"))
+
+    asking = shared | {"startFrom": shared["path"], "keep": 1}
+    with job(tmp_path / "c", "join", {"steps": 8}, asking, name="b") as second:
+        [load] = loads(second.wait())
+    assert (load.reason, "default/a" in load.message) == ("StartFrom", True)
+    assert_weights(second, 8, 3)
+
+    with job(tmp_path / "d", "join", {"steps": 7}, shared, name="a") as recreated:
+        [load] = loads(recreated.wait())
+    assert (load.reason, load.message) == ("Resumed", f"resumed from step 6, in {theirs}")
+    assert_weights(recreated, 7, 3)
+
+
+def test_a_last_save_that_keeps_failing_fails_the_job(tmp_path):
+    with job(tmp_path, "join", {"spoil": "1 1", "break_in": 2}) as run:
+        status = run.wait()
+    assert (status.phase, status.restarts) == (Phase.FAILED, 0)
+    assert "of step 3, could not be saved" in status.last_failure.summary
+    condition = status.condition("Checkpointed")
+    assert (condition.status, condition.reason) == ("False", "SaveFailed")
