@@ -62,6 +62,8 @@ def test_another_job_is_refused_and_a_recreated_one_resumes(tmp_path, other):
     path = Run(tmp_path, A).train(2)
     with pytest.raises(Fatal, match=r"of the job team/a.*spec\.checkpoint\.startFrom"):
         Run(tmp_path, other)
+    with pytest.raises(Fatal, match="Their data differs too: seed was 0 and is now 7"):
+        Run(tmp_path, other, cursor=dataclasses.replace(CURSOR, seed=7))
     again = Run(tmp_path, dataclasses.replace(A, uid="new"))
     assert_same(again.trainer.everything(), Trainer(steps=2).everything())
     assert (again.resume.step, again.resume.path, again.resume.asked) == (2, str(path), False)

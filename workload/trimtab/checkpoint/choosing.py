@@ -14,6 +14,7 @@ from trimtab.checkpoint.shelf import Shelf
 from trimtab.data.cursor import Cursor
 
 _ORDER = {"length": "the dataset's length", "seed": "seed", "shuffle": "shuffle"}
+_BATCH = {"global_batch_size": "global_batch_size"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def choose(
         path = _find_start(run, on_skip)
     else:
         if run.job and others and not own:
-            raise _refusal(run, next(iter(others.values())))
+            raise _refusal(run, next(iter(others.values())), cursor)
         newest = shelf.newest(on_skip, lambda each: _continues(run, each, bool(own)))
         path = newest.path if newest else None
     choice = None
@@ -88,10 +89,12 @@ def _find_start(run: RunFolder, on_skip: Callable[[str], None]) -> Path | None:
     return None
 
 
-def _refusal(run: RunFolder, theirs: Manifest) -> Refused:
+def _refusal(run: RunFolder, theirs: Manifest, cursor: Cursor | None) -> Refused:
+    changes = _changes(theirs.cursor, cursor, _ORDER | _BATCH)
     return Refused(
         f"{run.path} holds checkpoints of the job {theirs.job}, and this is {run.job}: give it a "
         f"folder of its own, or set spec.checkpoint.startFrom to {run.root} to go on from them"
+        + (f". Their data differs too: {'; '.join(changes)}" if changes else "")
     )
 
 
@@ -108,20 +111,20 @@ def _require_same_run(run: RunFolder, manifest: Manifest, path: Path) -> None:
 
 
 def _compare_data(saved: Cursor | None, ours: Cursor | None, accept: bool, path: Path) -> list[str]:
-    """What has changed, for people to read. Format 1 has nothing to compare."""
-    if saved is None or ours is None:
-        return []
-
-    def changes(names: dict[str, str]) -> list[str]:
-        values = ((name, getattr(saved, key), getattr(ours, key)) for key, name in names.items())
-        return [f"{name} was {was} and is now {now}" for name, was, now in values if was != now]
-
-    reordered = changes(_ORDER)
+    """What has changed, for people to read."""
+    reordered = _changes(saved, ours, _ORDER)
     if reordered and not accept:
         raise Refused(
             f"since {path} was saved, the order of the data has changed: {'; '.join(reordered)}. "
             "Undo that, or pass accept_data_change=True to go on from a new epoch in the new order"
         )
-    notes = reordered + changes({"global_batch_size": "global_batch_size"})
-    where = "at a new epoch" if reordered else f"from sample {saved.position}"
+    notes = reordered + _changes(saved, ours, _BATCH)
+    where = "at a new epoch" if reordered else "from the same sample"
     return [*notes, f"the data goes on {where}"] if notes else []
+
+
+def _changes(saved: Cursor | None, ours: Cursor | None, names: dict[str, str]) -> list[str]:
+    if saved is None or ours is None:  # format 1 has nothing to compare
+        return []
+    values = ((name, getattr(saved, key), getattr(ours, key)) for key, name in names.items())
+    return [f"{name} was {was} and is now {now}" for name, was, now in values if was != now]
