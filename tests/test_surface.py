@@ -14,7 +14,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 LOOP = (
     "model, optimizer, dataset, *, global_batch_size, state=None, collate_fn=None, shuffle=True, "
-    "seed=0, micro_batch_size=None, num_workers=0, checkpoint_path=None"
+    "seed=0, micro_batch_size=None, num_workers=0, checkpoint_path=None, independent_samples=False, "
+    "accept_data_change=False"
 )
 SURFACE = {
     "trimtab": [
@@ -27,15 +28,23 @@ SURFACE = {
         f"manage({LOOP})",
         "manage_trainer(trainer)",
     ],
-    "Run": ["checkpoint()", "evaluate(function, /)", "is_leader", "state_dict()", "steps(total)"],
+    "Run": [
+        "checkpoint()",
+        "evaluate(function, /)",
+        "evaluate_sum(function, items, /)",
+        "is_leader",
+        "state_dict()",
+        "steps(total)",
+    ],
     "Step": [
         "backward(loss, *, weight=None)",
-        "commit(*, max_grad_norm=None)",
+        "commit(*, max_grad_norm=None, skip_update=False)",
         "committed",
         "grad_norm",
         "loss",
         "micro_batches()",
         "number",
+        "sum_gradients()",
     ],
     "managed run": ["checkpoint()", "evaluating()", "is_leader", "steps(total)"],
     "managed step": ["micro_batches(*, weigh=None)", "number", "scale(loss)"],

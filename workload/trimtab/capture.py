@@ -74,9 +74,11 @@ class Skeleton:
 
     @property
     def buffers(self) -> set[str]:
-        """The names of the model's state that are no parameters."""
-        tied = {name.removeprefix("model.") for name in self.ties}
-        return set(self.tree["model"]) - set(self.requires_grad) - tied
+        """How the names of buffers end: the model's, those of a copy of it, or batch norm's."""
+        parameters = {*self.requires_grad, *(name.removeprefix("model.") for name in self.ties)}
+        buffers = set(self.tree["model"]) - parameters
+        ends, taken = ({name.rpartition(".")[2] for name in each} for each in (buffers, parameters))
+        return buffers | (ends - taken) | {"running_mean", "running_var", "num_batches_tracked"}
 
     def encode(self) -> bytes:
         specs = {name: tuple(spec) for name, spec in self.specs.items()}

@@ -2,19 +2,20 @@
 
 Every few steps each rank takes a `Fingerprint`, and adds its `terms` to a sum that the loop makes
 anyway. Only if those differ do the ranks `compare` in detail, which forgives rounding: GPUs of two
-kinds need not give the same bits. Buffers are left out, since each rank's own passes change them,
-and so are shards.
+kinds need not give the same bits. Shards are left out, and so are buffers, which each rank's own
+passes change.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import numbers
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,8 +31,15 @@ _TAIL = 1024  # items of a list
 _HASH_BITS = 19  # so that a sum of 16,384 squares is exact in float64
 _NAMED = 3
 
-# A sum, a norm, and how far another's may differ, as a share of those.
-Summary = tuple[float, float, float]
+_ALIKE = 1e-5  # the most that is forgiven between devices of one kind
+_CHUNK = 1 << 24  # elements
+
+
+class Summary(NamedTuple):
+    total: float
+    norm: float
+    tolerance: float  # how far another device's may differ, as a share of those two
+    device: str = ""  # its kind; empty for a Python value
 
 
 class Fingerprint:
@@ -65,7 +73,7 @@ class Fingerprint:
 
         `gather` is a collective, which gives every rank's bytes.
         """
-        if world * int(sums[1]) == int(sums[0]) ** 2:
+        if agree(sums, world):
             return
         ours = self._summaries()
         first = json.loads(gather(b"" if rank else json.dumps(ours).encode())[0])
@@ -82,9 +90,14 @@ class Fingerprint:
     def _summaries(self) -> dict[str, Summary]:
         summaries = dict(self._plain)
         for sizes, flat in self._samples:
-            parts = flat.cpu().split(list(sizes.values()))
+            parts = flat.split(list(sizes.values()))
             summaries |= dict(zip(sizes, map(summarise, parts), strict=True))
         return summaries
+
+
+def agree(sums: Sequence[float], world: int) -> bool:
+    """Whether the `terms` that have these sums were the same on all ranks."""
+    return world * int(sums[1]) == int(sums[0]) ** 2
 
 
 def sample(tensor: Tensor, turn: int = 0) -> Tensor:
@@ -97,17 +110,24 @@ def summarise(tensor: Tensor) -> Summary:
     """Of all its elements."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     tolerance = _tolerance(real.dtype) if real.is_floating_point() else 0.0
+    parts: Iterable[Tensor] = [real]
     if not tolerance or real.element_size() == 1:  # types that have no norm
-        real = real.double()
-    wide = torch.promote_types(real.dtype, torch.float32)
-    return real.sum(dtype=wide).item(), torch.linalg.vector_norm(real, dtype=wide).item(), tolerance
+        parts = (each.double() for each in real.reshape(-1).split(_CHUNK))
+    total = norm = 0.0
+    for part in parts:
+        wide = torch.promote_types(part.dtype, torch.float32)
+        total += part.sum(dtype=wide).item()
+        norm = math.hypot(norm, torch.linalg.vector_norm(part, dtype=wide).item())
+    return Summary(total, norm, tolerance, _kind(tensor.device))
 
 
-def differ(ours: Sequence[float] | None, theirs: Sequence[float] | None) -> bool:
-    """Whether two summaries are further apart than rounding explains."""
+def differ(ours: Sequence[Any] | None, theirs: Sequence[Any] | None) -> bool:
+    """Whether two summaries, as JSON carries them, are further apart than rounding explains."""
     if ours is None or theirs is None:
         return True
-    total, norm, tolerance = ours
+    total, norm, tolerance, device = ours
+    if device and device == Summary(*theirs).device:
+        tolerance = min(tolerance, _ALIKE)
     slack = tolerance * (abs(total) + norm) if math.isfinite(total + norm) else 0.0
     pairs = zip(ours[:2], theirs[:2], strict=True)
     return any(repr(a) != repr(b) and not abs(a - b) <= slack for a, b in pairs)
@@ -137,8 +157,8 @@ def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
 
 def _summarise_plain(value: Any) -> Summary:
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
-        return float(value), 0.0, _tolerance(torch.float32)  # it may have come from a tensor
-    return zlib.crc32(str(value).encode(errors="replace")), 0.0, 0.0
+        return Summary(float(value), 0.0, _tolerance(torch.float32))  # perhaps a tensor's value
+    return Summary(zlib.crc32(str(value).encode(errors="replace")), 0.0, 0.0)
 
 
 def _is_comparable(tensor: Tensor) -> bool:
@@ -149,3 +169,10 @@ def _is_comparable(tensor: Tensor) -> bool:
 
 def _tolerance(dtype: torch.dtype) -> float:
     return math.sqrt(torch.finfo(dtype).eps) / 4
+
+
+@functools.cache
+def _kind(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

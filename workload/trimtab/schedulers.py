@@ -76,7 +76,9 @@ class LeftBehind:
     def check(self) -> None:
         suspects, self._suspects = self._suspects, []
         for scheduler in suspects:
-            if getattr(scheduler, "last_epoch", 0) <= 1:
+            # A fraction comes from CosineAnnealingWarmRestarts.step(epoch), which needs no state.
+            told = isinstance(getattr(scheduler, "T_cur", 0), float)
+            if getattr(scheduler, "last_epoch", 0) <= 1 and not told:
                 raise Fatal(
                     f"the learning rate differs from the job's: it went on from step {self._step}, "
                     f"but its scheduler, a {type(scheduler).__name__}, started again. Put the "

@@ -77,6 +77,12 @@ class TrainingState:
         }
         return Fingerprint(self.step, values, self._buffers)
 
+    def unsplit_weights(self) -> dict[str, Tensor]:
+        """The model's live parameters and buffers, without tensor-parallel shards."""
+        weights, shards = self._model.state_dict(keep_vars=True), self._parameter_stripes()
+        tensors = {name: each for name, each in weights.items() if isinstance(each, Tensor)}
+        return {n: each for n, each in tensors.items() if each not in shards and _EXTRA not in n}
+
     def capture(self) -> Capture:
         (skeleton, tensors), stripes = self._survey(), self._stripes()
         slices = {name: _slice(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}

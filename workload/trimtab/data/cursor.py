@@ -23,6 +23,7 @@ class Cursor:
     coupled: bool = False  # something was seen to couple the samples of a micro-batch
     common_generators: tuple[str, ...] = ()  # those that the script seeded alike on all ranks
     position: int = 0  # the next step's first sample, in `order`'s endless stream
+    loop_total: int = 0  # of the call of `run.steps` that the script is in
 
     @classmethod
     def start(
@@ -59,4 +60,5 @@ class Cursor:
             coupled=cuts.coupled,
             common_generators=saved.common_generators,
             position=position,
+            loop_total=saved.loop_total,
         )

@@ -2,8 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from trimtab.data.order import Order
 
 @dataclass
 class Fetcher:
-    """Reads a map-style dataset. It reseeds the global generators: see `generators_preserved`."""
+    """Reads a map-style dataset. It reseeds the global generators: see `generators.preserved`."""
 
     dataset: Any
     collate_fn: Callable[[list[Any]], Any]
@@ -37,16 +36,6 @@ class Fetcher:
         index, seed = self.order.sample(position)
         generators.seed(seed)
         return self.dataset[index]
-
-
-@contextmanager
-def generators_preserved() -> Iterator[None]:
-    """Put back, on leaving, the generators that a fetch reseeds."""
-    saved = generators.states()
-    try:
-        yield
-    finally:
-        generators.restore(saved)
 
 
 def _draw() -> tuple[float, ...]:

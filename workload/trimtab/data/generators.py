@@ -6,11 +6,12 @@ draw does not depend on which process makes it, or on what that process has done
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import random
 import sys
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,16 @@ def restore(saved: dict[str, Any], device: torch.device = _CPU) -> None:
     generators = _generators(device)
     for name, state in saved.items():
         generators[name].set_state(state)
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device = _CPU) -> Iterator[None]:
+    """Put the generators back on leaving."""
+    saved = states(device)
+    try:
+        yield
+    finally:
+        restore(saved, device)
 
 
 def fingerprints() -> dict[str, int]:

@@ -44,9 +44,13 @@ class Order:
         """The 64-bit seed of the micro-batch that has this span of a step's samples."""
         return _hash(b"micro-batch %d %d %d" % (self.seed, step, span.start))
 
-    def evaluation_seed(self, index: int) -> int:
-        """The 64-bit seed of one item of an evaluation."""
-        return _hash(b"evaluation %d %d" % (self.seed, index))
+    def evaluation_seed(self, step: int, earlier: int) -> int:
+        """The 64-bit seed of an evaluation that follows so many `earlier` ones in its step."""
+        return _hash(b"evaluation %d %d %d" % (self.seed, step, earlier))
+
+    def item_seed(self, index: int) -> int:
+        """The 64-bit seed of one item of an evaluation that workers share out."""
+        return _hash(b"item %d %d" % (self.seed, index))
 
     def _permute(self, epoch: int, index: int) -> int:
         """Permute a square that covers the dataset, again and again until we land inside it."""

@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from trimtab.data.fetch import Fetcher, generators_preserved
+from trimtab.data import generators
+from trimtab.data.fetch import Fetcher
 from trimtab.data.meter import Cost, Costs, count_bytes
 from trimtab.data.pool import PREFETCH, Pool
 from trimtab.data.worker import Unfit
@@ -65,7 +66,7 @@ class Supply(ABC):
     def _read(self, span: range) -> Any:
         """In this process."""
         began, cpu = time.perf_counter(), time.thread_time()
-        with generators_preserved():
+        with generators.preserved():
             batch = self._fetch(span)
         seconds, cpu = time.perf_counter() - began, time.thread_time() - cpu
         self.costs.add(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,24 @@ from trimtab.data import generators
 from trimtab.elastic import errands
 from trimtab.elastic.member import Member
 from trimtab.elastic.replica import Replica
+from trimtab.elastic.vote import Ballot
+from trimtab.tuning.profiler import Activity
+
+
+def meet(member: Member, replica: Replica) -> None:
+    """Before `total`: make a step's collectives, with no gradients.
+
+    A worker that goes on to its next step instead then meets an error, and not another collective.
+    """
+    if group := member.stepping_group:
+        replica.gradients.begin(group)
+        try:
+            member.vote(0.0, 0.0, time.monotonic(), Ballot(evaluating=True))
+        except Interrupted as cause:
+            member.lose_group(cause)
+        finally:
+            replica.gradients.end()
+            member.profiler.enter(Activity.OTHER)
 
 
 def total(
@@ -28,7 +47,7 @@ def total(
     order, device, lockstep = replica.state.cursor.order, replica.device, replica.sharding.lockstep
 
     def result(index: int) -> Any:
-        generators.seed(seed := order.evaluation_seed(index), device)
+        generators.seed(seed := order.item_seed(index), device)
         lockstep.begin_pass(seed)
         return _on_host(function(items[index]))
 

@@ -156,7 +156,8 @@ class Gradients:
             if factor != 1:
                 bucket.flat.mul_(factor)
             for index, parameter in enumerate(bucket.parameters):
-                parameter.grad = bucket.views[index] if next(flags) else None
+                # An alias, or `grad.data = ...` would take the view out of its bucket for good.
+                parameter.grad = bucket.views[index].detach() if next(flags) else None
                 if bucket.exchange and not shards:
                     parameter.grad = bucket.placeholders[index]
 
@@ -172,8 +173,10 @@ class Gradients:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 was_used, gradient = next(flags), parameter.grad
                 present.append(was_used if bucket.exchange else gradient is not None)
-                if not bucket.exchange and gradient is not view:
-                    view.zero_() if gradient is None else view.copy_(gradient)
+                if gradient is None:
+                    view.zero_()
+                elif not bucket.exchange and not gradient.is_set_to(view):
+                    view.copy_(gradient)
         return present
 
     def _survey(self) -> list[tuple[bool, torch.dtype]]:

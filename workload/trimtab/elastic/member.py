@@ -156,6 +156,7 @@ class Member:
         with session.watch.during(waiting=True):
             self.group.await_device()
             seconds, square = time.monotonic() - began, gradients.owned_square()
+        self._replica.buffers.share(self.group, self.shares.is_first and not (peers and peers.rank))
         place = (peers.rank, peers.size) if peers else ()
         work = Work(weight, loss, seconds, self.shares.index, self.shares.replicas, *place)
         rewire = bool(peers and peers.broken)

@@ -33,7 +33,7 @@ class Placeholder(Tensor):
         self.remedy = remedy
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.remedy}>"
 
     @classmethod

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trimtab.data.cursor import Cursor
+from trimtab.elastic.buffers import Buffers
 from trimtab.elastic.gradients import Gradients
 from trimtab.elastic.rollback import Rollback
 from trimtab.errors import Fatal
@@ -42,20 +43,16 @@ class Replica:
             self.state.optimizers,
             {name: each for name, each in extras.items() if name not in self.schedulers.members},
         )
-        self._buffer_slots = [
-            (module, name)
-            for module in model.modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
-        self._kept_buffers: list[Tensor] = []
+        self.buffers = Buffers(model)
 
     @contextlib.contextmanager
     def changing(self, lineage: int) -> Iterator[None]:
         """If the block does not finish, the replica stays dirty, and donates to nobody."""
         self.lineage, self.pristine = None, False
-        self.rollback.forget()
-        yield
+        try:
+            yield
+        finally:
+            self.rollback.forget()
         self.schedulers.mark()
         self.lineage = lineage
 
@@ -72,6 +69,7 @@ class Replica:
         """End a step, whose gradients are in `.grad`. With `skip`, only the schedule moves on."""
         self.rollback.learn()
         with self.changing(plan):
+            self.buffers.adopt()
             if not skip:
                 self.state.optimizers.step()
             self.schedulers.step()
@@ -92,12 +90,3 @@ class Replica:
                 )
 
         return register_optimizer_step_pre_hook(check)
-
-    def keep_buffers(self) -> None:
-        """A forward pass may change buffers, and one that is not committed must leave no trace."""
-        self._kept_buffers = [getattr(module, name).clone() for module, name in self._buffer_slots]
-
-    @torch.no_grad()
-    def restore_buffers(self) -> None:
-        for (module, name), kept in zip(self._buffer_slots, self._kept_buffers, strict=True):
-            getattr(module, name).copy_(kept)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,15 +19,16 @@ from trimtab import drift
 from trimtab.optimizers import Optimizers
 from trimtab.state import Stateful
 
-_SMALL_BYTES = 32 << 20
+_SMALL_BYTES = 32 << 20  # of the weights, and of each object in `state=`
+_WATCHED = 3
 
 
 class Rollback:
     def __init__(
         self, weights: Mapping[str, Tensor], optimizers: Optimizers, extras: Mapping[str, Stateful]
     ) -> None:
-        self._optimizers = optimizers
-        self._items: list[_Weights | _Extra] = [_Weights(weights)]
+        self._optimizers, self._weights = optimizers, _Weights(weights)
+        self._items: list[_Weights | _Extra] = [self._weights]
         self._items += [_Extra(name, extra) for name, extra in extras.items()]
         self._groups: list[dict[str, Any]] | None = None  # while there is something to undo
 
@@ -45,6 +46,7 @@ class Rollback:
     def forget(self) -> None:
         """The state has moved on, by an update or by a peer's."""
         self._groups = None
+        self._weights.mark()
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -56,36 +58,78 @@ class Rollback:
             item.restore()
 
 
+class _Copies:
+    """Of a list of tensors as a step began: those that are small, or were seen to change early."""
+
+    def __init__(self) -> None:
+        self.copies: dict[int, Tensor] = {}
+        self._early: set[int] = set()
+        self._marks: list[tuple[int, int]] = []
+        self._samples: dict[int, Tensor] = {}
+
+    def keep(self, tensors: Sequence[Tensor], likely: Iterable[int]) -> None:
+        """As many of the `likely` ones are copied as count as small."""
+        self.copies, chosen, room = {}, self._early.intersection(range(len(tensors))), _SMALL_BYTES
+        for index in sorted(likely, key=lambda index: tensors[index].nbytes):
+            if (room := room - tensors[index].nbytes) >= 0:
+                chosen.add(index)
+        self.copies = {index: tensors[index].detach().clone() for index in chosen}
+        self.mark(tensors)
+        # A write through `.data` shows in no version, so a few tensors are watched by value.
+        others = [index for index in range(len(tensors)) if index not in chosen]
+        watched = others[:: len(others) // _WATCHED + 1]
+        self._samples = {index: drift.sample(tensors[index]).clone() for index in watched}
+
+    def mark(self, tensors: Sequence[Tensor]) -> None:
+        self._marks = list(map(_mark, tensors))
+
+    def written(self, tensors: Sequence[Tensor]) -> set[int]:
+        """Since the mark."""
+        pairs = zip(map(_mark, tensors), self._marks, strict=False)
+        return {index for index, (now, then) in enumerate(pairs) if now != then}
+
+    def changed(self, tensors: Sequence[Tensor]) -> set[int]:
+        """Since `keep`. If one has changed unmarked, any may have."""
+        written = self.written(tensors)
+        for index, sample in self._samples.items():
+            unmarked = index < len(tensors) and index not in written
+            if unmarked and not torch.equal(sample, drift.sample(tensors[index])):
+                return set(range(len(self._marks)))
+        return written
+
+    def learn(self, tensors: Sequence[Tensor]) -> None:
+        self._early |= self.changed(tensors)
+
+    def lost(self, tensors: Sequence[Tensor]) -> set[int]:
+        """Those that have changed, and were not copied."""
+        gone = range(len(tensors), len(self._marks))
+        return self.changed(tensors).union(gone) - self.copies.keys()
+
+
 class _Weights:
-    """Small ones are copied for a process's first step, which has had no chance to learn."""
+    """Small ones are copied in a process's first step, and after that if the script writes them."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights, self._written = dict(weights), set[str]()
-        self._versions: dict[str, int] = {}
-        self._copies: dict[str, Tensor] = {}
-        self._copied, room = set[str](), _SMALL_BYTES
-        for name in sorted(weights, key=lambda name: weights[name].nbytes):
-            if (room := room - weights[name].nbytes) >= 0:
-                self._copied.add(name)
+        self._names, self._tensors = list(weights), list(weights.values())
+        self._kept, self._written, self._first = _Copies(), set[int](), True
+
+    def mark(self) -> None:
+        self._kept.mark(self._tensors)
 
     def keep(self) -> None:
-        self._versions = {name: each._version for name, each in self._weights.items()}
-        self._copies = {name: self._weights[name].detach().clone() for name in self._copied}
+        self._written |= self._kept.written(self._tensors)
+        self._kept.keep(self._tensors, range(len(self._tensors)) if self._first else self._written)
 
     def learn(self) -> None:
-        self._written |= self._changed()
-        self._copied = self._written
+        self._kept.learn(self._tensors)
+        self._first = False
 
     def restore(self) -> None:
-        for name in self._changed():
-            if name not in self._copies:
-                raise _cannot_undo(f"the weight {name}")
-            self._weights[name].copy_(self._copies[name])
-
-    def _changed(self) -> set[str]:
-        return {
-            name for name, each in self._weights.items() if each._version != self._versions[name]
-        }
+        if lost := self._kept.lost(self._tensors):
+            raise _cannot_undo(f"the weight {self._names[min(lost)]}")
+        for index, copy in self._kept.copies.items():
+            self._tensors[index].copy_(copy)
+        self.mark()
 
 
 class _Extra:
@@ -93,40 +137,35 @@ class _Extra:
 
     def __init__(self, name: str, extra: Stateful) -> None:
         self._name, self._extra = name, extra
-        self._changes = self._copied = False
-        self._pickle, self._tensors = b"", list[Tensor]()  # copies, or else samples
+        self._pickle, self._kept, self._count = b"", _Copies(), 0
 
     def keep(self) -> None:
         self._pickle, tensors = _split(self._extra.state_dict())
-        self._copied = self._changes or sum(each.nbytes for each in tensors) <= _SMALL_BYTES
-        self._tensors = [self._watched(each).clone() for each in tensors]
+        self._count = len(tensors)
+        self._kept.keep(tensors, range(self._count))
 
     def learn(self) -> None:
-        if not self._copied:
-            self._changes = self._differ(_split(self._extra.state_dict())[1])
+        if len(self._kept.copies) < self._count:
+            self._kept.learn(_split(self._extra.state_dict())[1])
 
     def restore(self) -> None:
         data, tensors = _split(self._extra.state_dict())
-        if self._differ(tensors) and not self._copied:
+        if self._kept.lost(tensors):
             raise _cannot_undo(f"state[{self._name!r}]")
-        if data != self._pickle or self._differ(tensors):
-            kept = self._tensors if self._copied else tensors
+        copies = self._kept.copies
+        if data != self._pickle or not all(torch.equal(tensors[i], copies[i]) for i in copies):
+            kept = [copies[i] if i in copies else tensors[i] for i in range(self._count)]
             self._extra.load_state_dict(_Joiner(self._pickle, kept).load())
 
-    def _watched(self, tensor: Tensor) -> Tensor:
-        """By value, since a write through `.data` leaves no other trace."""
-        return tensor.detach() if self._copied else drift.sample(tensor)
 
-    def _differ(self, tensors: list[Tensor]) -> bool:
-        if len(tensors) != len(self._tensors):
-            return True
-        return not all(map(torch.equal, map(self._watched, tensors), self._tensors))
+def _mark(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def _cannot_undo(what: str) -> RuntimeError:
     return RuntimeError(
-        f"{what} changed in a step that must be done again, and is too large to have been copied. "
-        "Change it after the commit, under `if step.committed:`"
+        f"{what} changed in a step that must be done again, and no copy of it was kept. Change it "
+        "after the commit, under `if step.committed:`"
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import zlib
@@ -27,6 +28,7 @@ from trimtab.elastic.seating import Seating
 from trimtab.elastic.step import Step, Workshop
 from trimtab.parallel.sharding import Sharding
 from trimtab.parallel.splits import Split, VocabularySplit
+from trimtab.replay import Replay
 from trimtab.schedulers import LeftBehind
 from trimtab.session.session import supervised
 from trimtab.session.watch import Phase
@@ -109,6 +111,8 @@ class Run:
         self._session = workshop.member.session
         self._stepped_in: int | None = None  # the Plan of this process's last commit
         self._left_behind: LeftBehind | None = None
+        self._replay = Replay(workshop.replica.state)
+        self._evaluation_seeds: Iterator[int] | None = None  # of the step in hand
 
     @property
     def is_leader(self) -> bool:
@@ -129,7 +133,7 @@ class Run:
 
         With tensor parallelism every worker calls it, and after a fault it is called again.
         """
-        with self._evaluating():
+        with self._evaluating(), self._own_draws():
             return errands.evaluate(self._shop.member, self._shop.replica, function)
 
     def evaluate_sum(self, function: Callable[[Item], Result], items: Sequence[Item], /) -> Result:
@@ -145,6 +149,7 @@ class Run:
             raise RuntimeError(
                 "run.evaluate_sum() belongs before `with step:`, or after the commit"
             )
+        evaluation.meet(self._shop.member, self._shop.replica)
         with self._evaluating():
             total = evaluation.total(self._shop.member, self._shop.replica, function, items)
         return cast(Result, total)
@@ -176,15 +181,16 @@ class Run:
     def _steps(self, total: int) -> Generator[Step, None, None]:
         member, replica = self._shop.member, self._shop.replica
         member.begin_loop()
-        own_generators = generators.states(replica.device)
+        self._replay.begin_loop(total)
         try:
-            with replica.watching_optimizers():
+            with generators.preserved(replica.device), replica.watching_optimizers():
                 while member.reach_step(total):
                     plan, step = member.seating.plan.number, self._offer()
                     yield step
                     self._conclude(step, plan)
+            self._replay.end_loop()
         finally:
-            generators.restore(own_generators, replica.device)
+            self._evaluation_seeds = None
             self._session.watch.enter(Phase.SAVE)  # what scripts do next, and it may take long
 
     def _offer(self) -> Step:
@@ -193,6 +199,7 @@ class Run:
         if self._stepped_in is None:
             self._session.watch.enter(Phase.START)
             self._left_behind = LeftBehind(replica.state)
+            replica.schedulers.mark()  # a script may have loaded or advanced one before its loop
         else:
             same = self._stepped_in == member.seating.plan.number and not afresh
             self._session.watch.enter(Phase.STEP if same else Phase.RESHAPED)
@@ -202,9 +209,10 @@ class Run:
                 math.ceil(len(each) / dials.micro_batch_size) for each in member.shares.own
             )
             member.profiler.restart(dials.loader.workers, passes)
-        replica.schedulers.mark()
         replica.rollback.keep()
-        generators.seed(replica.state.cursor.order.step_seed(replica.state.step), replica.device)
+        seeds, number = replica.state.cursor.order, replica.state.step
+        generators.seed(seeds.step_seed(number), replica.device)
+        self._evaluation_seeds = (seeds.evaluation_seed(number, n) for n in itertools.count())
         return Step(self._shop)
 
     def _conclude(self, step: Step, plan: int) -> None:
@@ -221,6 +229,16 @@ class Run:
         if self._left_behind:
             self._left_behind.check()
         self._stepped_in = plan
+
+    @contextlib.contextmanager
+    def _own_draws(self) -> Iterator[None]:
+        """In the loop, a worker that evaluates alone must go on with the same draws as the rest."""
+        if self._evaluation_seeds is None:
+            yield
+            return
+        with generators.preserved(device := self._shop.replica.device):
+            generators.seed(next(self._evaluation_seeds), device)
+            yield
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -40,6 +40,12 @@ class Shares:
         return self._spans(order.spans(0, self._balance.shares)[self.index])
 
     @property
+    def is_first(self) -> bool:
+        """Whether this replica is the first that has a share."""
+        shares = self._balance.shares
+        return bool(shares[self.index]) and not any(shares[: self.index])
+
+    @property
     def largest(self) -> int:
         """The most samples that a replica takes."""
         runs = order.spans(0, self._balance.shares)

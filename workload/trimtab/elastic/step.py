@@ -88,7 +88,7 @@ class Step:
         if self._entered:
             raise RuntimeError("a step can be entered only once")
         self._entered = self._open = True
-        self._shop.replica.keep_buffers()
+        self._shop.replica.buffers.keep()
         self._gradients.begin(self._group)
         try:
             size = self._agree_on_micro_batch()
@@ -215,7 +215,7 @@ class Step:
             if began_update:
                 return False
             self._profiler.give_up()
-            shop.replica.restore_buffers()
+            shop.replica.buffers.restore()
             if self._cure(error) or (isinstance(error, Interrupted) and self._only_replica_broke()):
                 if peers := shop.replica.sharding.lockstep.group:
                     peers.interrupt()  # they wait for this worker in the middle of a pass
@@ -306,9 +306,9 @@ class Step:
 
     def _agree_on_micro_batch(self) -> int:
         shop, sharding = self._shop, self._shop.replica.sharding
+        if shop.member.unsettled or shop.member.seating.group is not self._group:
+            raise _Redo  # a fault struck in an evaluation after this step was offered
         if sharding.parts:
-            if shop.member.unsettled or shop.member.group is not self._group:
-                raise _Redo  # a fault struck in an evaluation after this step was offered
             together = sharding.lockstep.together(Purpose.STEP, shop.dials.micro_batch_size)
             return self._lockstep.enter_context(together)
         return shop.dials.micro_batch_size

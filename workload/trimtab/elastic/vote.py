@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trimtab.comm.group import Group, Interrupted
+from trimtab.errors import Fatal
 
 _DISCORD = 1e-4  # of the loss; a GPU's kernels need not give the same bits twice
 _REAL = "square", "pause", "paused"
@@ -36,6 +37,7 @@ class Ballot:
     paused: float = 0.0  # whether it has
     early: int = 0  # its script is to see the gradients, so all will vote again at the commit
     skip: int = 0  # its script wants no update
+    evaluating: int = 0  # it is in `evaluate_sum`, and in no step
     fingerprint: int = 0
     fingerprint_squared: int = 0
     # From rank 0 alone:
@@ -93,6 +95,11 @@ def cast(
     if counts[0] != ballot.step * group.size:
         raise Interrupted("the ranks disagree about the step")
     sums = Ballot(**{n: c if n in _REAL else int(c) for n, c in zip(fields, counts, strict=False)})
+    if 0 < sums.evaluating < group.size:
+        raise Fatal(
+            f"only {sums.evaluating} of {group.size} workers called run.evaluate_sum(). Every "
+            "worker must; for one alone, there is run.evaluate()"
+        )
     rest = counts[len(fields) :]
     same_plan = group.size * sums.plan_squared == sums.plan**2
     return Tally(

@@ -14,7 +14,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from trimtab import drift
+from trimtab.capture import Skeleton
 from trimtab.data import order
+from trimtab.state import TrainingState
 
 
 class Peers:
@@ -46,6 +49,23 @@ class Peers:
             bytes(map(int, self.add([*bytes(before), *data, *bytes(after)]))) if any(sizes) else b""
         )
         return [joined[span.start : span.stop] for span in order.spans(0, sizes)]
+
+    def share_extras(self, state: TrainingState) -> None:
+        """Give all ranks rank 0's `state=`, as DDP does its weights, and as a resume would."""
+        if self.world == 1 or drift.agree(self.add(state.fingerprint().terms()), self.world):
+            return
+        capture = state.capture()
+        skeleton = self.gather(b"" if self.rank else capture.skeleton)[0]
+        capture, specs = (
+            state.prepare(skeleton) if self.rank else capture,
+            Skeleton.decode(skeleton).specs,
+        )
+        for name, piece in capture.slices.items():
+            if name.startswith("extras.") and not specs[name].sharded:
+                dist.broadcast(sent := piece.tensor.to(self._device).contiguous(), 0)
+                piece.tensor.copy_(sent)
+        if self.rank:
+            state.adopt(capture)
 
     def require_data_parallel(self, model: nn.Module) -> None:
         """Shares are weighted for a mean of gradients over all ranks, and for nothing else."""

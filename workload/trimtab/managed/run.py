@@ -32,6 +32,7 @@ from trimtab.managed.saving import Saver
 from trimtab.managed.step import Instruments, Step
 from trimtab.protocol import Level
 from trimtab.protocol.tuning import Profile
+from trimtab.replay import Replay
 from trimtab.schedulers import LeftBehind
 from trimtab.session.session import Session, supervised
 from trimtab.session.sharing import open_session
@@ -140,6 +141,8 @@ class Run:
         self._stopped = bool(checkpoints and checkpoints.stopped)
         if checkpoints and worker.running():  # for a loop that is left by a caught exception
             worker.after_script(self._stop)
+        peers.share_extras(state)
+        self._replay = Replay(state)
         self._feed = Feed(state, peers, dials, uses_fsdp(model))
         self._watch.enter(Phase.START)
         session.step = state.step
@@ -175,6 +178,7 @@ class Run:
     def _steps(self, total: int) -> Generator[Step, None, None]:
         state, feed, dials, device = self._state, self._feed, self._dials, self._feed.loader.device
         phase, step, own_generators = Phase.START, None, generators.states(device)
+        self._replay.begin_loop(total)
         left_behind = LeftBehind(state)
         if self._checkpoints:  # an earlier loop may have let go
             self._checkpoints.hold(self._peers.rank)
@@ -201,6 +205,7 @@ class Run:
                 dials.ran(_largest(feed.passes))
                 self._profiler.lap(sum(map(len, feed.spans(self._peers.rank))))
                 phase = Phase.STEP
+            self._replay.end_loop()
         finally:
             generators.restore(own_generators, device)
             if self._checkpoints and step and step._started and not step._finished:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trimtab.checkpoint.runs import RunFolder, begin_run
-from trimtab.data.fetch import generators_preserved
+from trimtab.data import generators
 from trimtab.managed.peers import Peers
 from trimtab.session.session import supervised
 
@@ -44,7 +44,7 @@ def _fingerprint(trainer: Any) -> int:
     arguments = {k: v for k, v in trainer.args.to_dict().items() if not k.startswith(_SAME_RUN)}
     dataset, samples = trainer.train_dataset, []
     if hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset):
-        with generators_preserved():
+        with generators.preserved():
             stride = len(dataset) // _COMPARED_SAMPLES + 1
             samples = [len(dataset), *(dataset[n] for n in range(0, len(dataset), stride))]
     return zlib.crc32(repr((weights, arguments, samples)).encode())
