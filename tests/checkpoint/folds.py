@@ -26,8 +26,9 @@ class Script:
     steps: int = 6
     folder: str | None = None
     break_in: int | None = None
+    victim: int = 1
     # These are keyed by a place: "RUN STEP" after a step, or "RUN end" after a loop.
-    die: str = ""  # the last rank, once
+    die: str = ""  # the victim, once
     hold: str = ""  # until the file `release` exists
     spoil: str = ""  # the folder `saved` becomes a file
 
@@ -63,7 +64,8 @@ def start(level, seed=0, **options):
 
 def reach(script, place):
     print(f"at {place}", flush=True)
-    if place == script.die and os.environ["LOCAL_RANK"] == "1" and not Path("died").exists():
+    doomed = place == script.die and int(os.environ["LOCAL_RANK"]) == script.victim
+    if doomed and not Path("died").exists():
         Path("died").touch()
         os._exit(1)
     if place == script.spoil:

@@ -2,12 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.checkpoint import folds
 from tests.elastic.jobs import ENVIRONMENT
 from tests.local.runs import Run
+from trimtab.checkpoint.manifest import verify
 from trimtab_operator.api.status import Phase
 
 pytestmark = pytest.mark.slow
@@ -77,6 +79,15 @@ def test_a_folder_belongs_to_one_job_until_another_starts_from_it(tmp_path):
         [load] = loads(recreated.wait())
     assert (load.reason, load.message) == ("Resumed", f"resumed from step 6, in {theirs}")
     assert_weights(recreated, 7, 3)
+
+
+def test_a_last_save_that_loses_a_worker_is_made_again(tmp_path):
+    script = {"die": "1 3", "victim": 0, "break_in": 3}
+    with job(tmp_path, "join", script, processesPerNode=2) as run:
+        status = run.wait()
+    assert (status.phase, status.restarts, status.checkpoint.step) == (Phase.SUCCEEDED, 0, 4)
+    assert verify(Path(status.checkpoint.path)).ending == "break"
+    assert_weights(run, 4, 3)
 
 
 def test_a_last_save_that_keeps_failing_fails_the_job(tmp_path):
