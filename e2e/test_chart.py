@@ -126,7 +126,7 @@ def test_default_configuration(cluster):
     assert "NetworkPolicy" in objects
     assert "DaemonSet" not in objects
     assert config_of(objects) == {
-        "image": "trimtab:0.1.0",
+        "image": "trimtab:0.2.0",
         "imagePullPolicy": "IfNotPresent",
         "namespace": "ops",
         "host": "ml-trimtab.ops.svc",
