@@ -90,8 +90,9 @@ def test_a_last_save_that_loses_a_worker_is_made_again(tmp_path):
     assert_weights(run, 4, 3)
 
 
-def test_a_last_save_that_keeps_failing_fails_the_job(tmp_path):
-    with job(tmp_path, "join", {"spoil": "1 1", "break_in": 2}) as run:
+@pytest.mark.parametrize("level", ["join", "manage"])
+def test_a_last_save_that_keeps_failing_fails_the_job(tmp_path, level):
+    with job(tmp_path, level, {"spoil": "1 1", "break_in": 2}) as run:
         status = run.wait()
     assert (status.phase, status.restarts) == (Phase.FAILED, 0)
     assert "of step 3, could not be saved" in status.last_failure.summary

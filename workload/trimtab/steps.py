@@ -78,5 +78,5 @@ def _fail_unless_saved(is_saved: Callable[[], bool], error: Exception) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     if supervised() and isinstance(error, Fatal):
-        fatal.tell()
+        fatal.tell(error)
     os._exit(1)  # an exit handler has no other way to change the exit code

@@ -100,7 +100,9 @@ def manage(
             "all ranks must pass manage() the same dataset, global_batch_size, shuffle, seed, "
             "micro_batch_size, independent_samples and checkpoint_path"
         )
-    checkpoints = folder and Checkpointer(folder, lambda: session.knobs, accept_data_change)
+    checkpoints = None
+    if folder:
+        checkpoints = Checkpointer(folder, lambda: session.knobs, accept_data_change)
     session.announce(leader=peers.rank == 0)
     session.await_plan()
     full_size = session.plan.nodes * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) or peers.world
