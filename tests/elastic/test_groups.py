@@ -16,6 +16,7 @@ from tests.local.runs import until
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.comm import forming, gloo, messages
 from trimtab.comm.group import Group, Interrupted
+from trimtab.data.cursor import Cursor
 from trimtab.elastic import census
 from trimtab.elastic.replica import Replica
 from trimtab.parallel.sharding import Sharding
@@ -134,7 +135,8 @@ def test_an_interruption_leaves_the_scripts_own_sockets_alone(address, monkeypat
 
 def replica_after(steps):
     model, optimizer, scheduler = recipe.build()
-    replica = Replica(model, optimizer, {"lr": scheduler}, Sharding(model, optimizer))
+    sharding, cursor = Sharding(model, optimizer), Cursor(1, False, 0, 1)
+    replica = Replica(model, optimizer, {"lr": scheduler}, sharding, cursor)
     for _ in range(steps):
         with replica.changing(lineage=1):
             model(torch.utils.data.default_collate(recipe.dataset())).backward()
