@@ -27,6 +27,7 @@ class Scenario:
     bug_in: int | None = None
     slow_rank: int | None = None
     short_until: int = 0  # lost workers come back only once so many steps are committed
+    independent: bool = False  # the script says so of its samples
     turning: bool = False  # the settings change in every step, and no two workers hear the same
 
     def write(self, folder):

@@ -66,7 +66,8 @@ def test_a_spare_steps_in_and_a_smaller_job_goes_on_and_grows_back(tmp_path):
         Fault("evaluate", 12, 0, "hold"),
     )
     spec = {"nodes": 2, "minNodes": 1, "spares": 1, "processesPerNode": 2, "remediation": PATIENT}
-    with Job(tmp_path, Scenario(12, faults), **spec) as job:
+    # With whole micro-batches, the spare would come at the first of those two.
+    with Job(tmp_path, Scenario(12, faults, independent=True), **spec) as job:
         job.wait_for_fault(0)
         job.wait_for(lambda: len(job.journal("start")) == 6, "the spare")
         spare = job.status.pods[2]

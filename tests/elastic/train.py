@@ -29,6 +29,7 @@ def main():
         micro_batch_size=2,
         shuffle=False,
         state={"lr": scheduler},
+        independent_samples=scenario.independent,
         splits=recipe.SPLITS,
     )
     note("join")
