@@ -302,7 +302,7 @@ def test_a_dead_ranks_part_is_given_up(job, monkeypatch, limit):
     job.begin(0)
     if limit == "GRACE_SECONDS":
         job.chief.abandon()
-    assert "rank 2 never came" in job.wait().problem
+    assert "rank 2 did not write its part" in job.wait().problem
     assert job.steps() == []
 
 

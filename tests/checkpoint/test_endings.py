@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 
@@ -70,6 +72,56 @@ def test_an_exception_saves_no_step_that_may_be_half_done(tmp_path, level, wrap)
             take(step)
             raise KeyError
     assert saved(tmp_path) == []
+
+
+def test_a_loop_that_islice_ends_is_saved_and_its_last_step_counts(tmp_path, level):
+    run, take, _ = start(level, checkpoint_path=tmp_path)
+    taken = [step.number for _ in range(2) for step in islice(run.steps(9), 2) if take(step)]
+    assert (taken, saved(tmp_path)) == ([0, 1, 2, 3], [(2, "break"), (4, "break")])
+
+
+def test_the_last_step_of_a_loop_that_was_left_unseen_counts(level):
+    run, take, _ = start(level)
+    held = enumerate(run.steps(9))
+    for _, step in held:
+        take(step)
+        break
+    assert [step.number for step in run.steps(3) if take(step)] == [1, 2]
+    del held
+
+
+def test_a_break_after_a_sigterm_is_marked_so(tmp_path, level):
+    run, take, _ = start(level, checkpoint_path=tmp_path)
+    for step in run.steps(9):
+        take(step)
+        os.kill(os.getpid(), signal.SIGTERM)
+        break
+    assert saved(tmp_path) == [(1, "sigterm")]
+
+
+LEFT_UNSEEN = """
+import sys
+from tests.checkpoint.folds import start
+held, first, _ = start(sys.argv[1], checkpoint_path="held")
+bar = enumerate(held.steps(9))
+for _, step in bar:
+    first(step)
+    break
+exited, second, _ = start(sys.argv[1], checkpoint_path="exited")
+for step in exited.steps(9):
+    second(step)
+    sys.exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_that_was_left_unseen_is_saved_at_the_exit(tmp_path, level):
+    command = [sys.executable, "-c", LEFT_UNSEEN, level]
+    ended = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True, text=True
+    )
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert saved(tmp_path / "held") == saved(tmp_path / "exited") == [(1, "break")]
 
 
 def test_two_models_in_one_folder_keep_apart(tmp_path, level):

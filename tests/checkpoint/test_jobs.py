@@ -54,7 +54,17 @@ def test_a_restart_in_the_second_run_keeps_the_first_ones_break(tmp_path):
         status = run.wait()
     assert (status.phase, status.restarts) == (Phase.SUCCEEDED, 1)
     assert_weights(run, 4, 3, -3)
-    assert ["run-2" in each.message for each in loads(status)] == [False, True]
+    assert ["run-2" in each.message for each in loads(status)] == [False]
+    assert (run.output.count("at 1 3"), run.output.count("at 2 3")) == (2, 4)  # on two ranks
+
+
+def test_after_a_restart_the_script_reaches_its_break_again(tmp_path):
+    script = {"die": "1 end", "victim": 0, "break_in": 3}
+    with job(tmp_path, "join", script) as run:
+        status = run.wait()
+    assert (status.phase, status.restarts, run.output.count("at 1 3")) == (Phase.SUCCEEDED, 1, 2)
+    assert_weights(run, 4, 3)
+    assert len(list(tmp_path.glob("saved/_set-aside/step-*"))) == 1
 
 
 def test_a_folder_belongs_to_one_job_until_another_starts_from_it(tmp_path):

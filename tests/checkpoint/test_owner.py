@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoint.samples import Trainer, assert_same
+from tests.local.runs import until
 from trimtab.checkpoint import aside, files, writing
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.folder import Damaged, Folder
@@ -205,3 +207,28 @@ def test_a_last_save_is_tried_again_and_then_fails_the_job(tmp_path, monkeypatch
     else:
         with pytest.raises(Fatal, match=r"of step 1, could not be saved.*Stale file handle"):
             run.checkpoints.require_last_save()
+
+
+def test_a_restart_takes_back_its_own_newest_break_and_no_other(tmp_path):
+    run = Run(tmp_path, A)
+    run.train(2, "break")  # as a script does that breaks after each epoch
+    assert Run(tmp_path, dataclasses.replace(A, uid="new")).state.step == 2
+    assert [Run(tmp_path, A).state.step for _ in range(2)] == [1, 1]
+    assert steps(tmp_path / aside.FOLDER) == [2]
+
+
+def test_a_restart_goes_on_from_a_break_that_answered_a_sigterm(tmp_path):
+    Run(tmp_path, A).train(2, "sigterm")
+    again = Run(tmp_path, A)
+    assert (again.state.step, again.checkpoints.stopped) == (2, False)
+
+
+def test_a_last_save_waits_for_a_rank_that_is_still_evaluating(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "PATIENCE_SECONDS", -100)
+    early, late = Run(tmp_path, A), Run(tmp_path, A)
+    for rank, run in enumerate((early, late)):
+        place = {"plan": 1, "nonce": 7, "rank": rank, "world": 2}
+        run.checkpoints.save(run.trainer.train().state.capture(), **place, ending="total")
+        until(lambda: any(tmp_path.glob("*/__0.part")) or not early.checkpoints.busy, "a receipt")
+        time.sleep(0.1)
+    assert early.checkpoints.require_last_save() == 1

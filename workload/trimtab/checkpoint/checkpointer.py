@@ -31,7 +31,7 @@ class Checkpointer:
         self, run: RunFolder | str, knobs: Callable[[], Knobs], accept_data_change: bool = False
     ) -> None:
         self.run = run if isinstance(run, RunFolder) else RunFolder(Path(run).absolute())
-        self.stopped = False  # what was loaded is where this very job broke out of its loop
+        self.stopped = False  # this very job broke out of the loaded run, and went on to the next
         self._root, self._knobs, self._accept_data_change = self.run.path, knobs, accept_data_change
         self._shelf, self._buffer = Shelf(self.run), staging.HostBuffer()
         self._logbook, self.markers = Logbook(knobs), Markers(self._root)
@@ -89,7 +89,9 @@ class Checkpointer:
         run = self.run
         origin = run.job, run.number, run.checkpoint_path, run.start_from
         manifest = Manifest(capture.step, *origin, ending, capture.cursor)
-        self._save = save = Save(folder, rank, world, capture.skeleton, request, manifest)
+        self._save = save = Save(
+            folder, rank, world, capture.skeleton, request, manifest, bool(ending)
+        )
         boxes, contents = staging.share(capture, rank, world)
         staged: Boxes | Exception
         try:
@@ -103,7 +105,11 @@ class Checkpointer:
             name="trimtab-checkpoint",
             daemon=False,
         )
-        self._thread.start()
+        if threading.main_thread().is_alive():
+            self._thread.start()
+        else:  # Python is exiting, perhaps from an error on this rank alone
+            save.awaited, write, self._thread = False, self._thread.run, None
+            write()
 
     def wait(self) -> None:
         if self._thread:
@@ -119,9 +125,9 @@ class Checkpointer:
         if not save or not save.manifest.ending or (save.problem and save.abandoned):
             return None
         if save.problem:
-            raise Refused(
+            raise (CheckpointError if save.timed_out else Refused)(
                 f"the last checkpoint, of step {save.folder.step}, could not be saved in "
-                f"{self._root}: {save.problem}. Mend that, and run the job again"
+                f"{self._root}: {save.problem}. Fix that, and run the job again"
             )
         return save.folder.step
 
@@ -130,9 +136,14 @@ class Checkpointer:
         if save := self._save:
             save.abandoned = True
 
-    def newest(self, cursor: Cursor | None = None) -> str | None:
-        """The checkpoint to resume from, for a script with that data. Rank 0 asks for all."""
+    def newest(self, cursor: Cursor | None = None, finished: bool = False) -> str | None:
+        """The checkpoint to resume from, for a script with that data. Rank 0 asks for all.
+
+        `finished` says that other workers have gone on from this run.
+        """
         on_skip = self._logbook.begin_search()
+        if not (finished or choosing.is_followed(self.run)):
+            choosing.take_back_break(self.run, on_skip)
         if not (choice := choosing.choose(self.run, cursor, self._accept_data_change, on_skip)):
             return None
         if folder := Folder.parse(choice.path):
@@ -149,9 +160,8 @@ class Checkpointer:
     def load(self, folder: str, state: TrainingState) -> None:
         """Load what `newest` returned, on this worker or another."""
         path = Path(folder)
-        manifest, job = read_manifest(path), self.run.job
-        if job and manifest.job and manifest.job.uid == job.uid:
-            self.stopped = manifest.ending == "break"
+        broke = choosing.is_own_break(self.run, read_manifest(path))
+        self.stopped = broke and choosing.is_followed(self.run)
         capture = state.prepare((path / SKELETON).read_bytes())
         dcp.read_into(path, capture.slices)
         state.adopt(capture)
@@ -179,7 +189,7 @@ class Checkpointer:
             except Exception as error:
                 problem = problem or describe(error)
             self._tidy(save.folder, sealed=not problem)
-        elif save.manifest.ending and not problem:
+        elif save.awaited and not problem:
             try:
                 save.await_end(time.monotonic() - began)
             except CheckpointError as error:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from trimtab.checkpoint.aside import FOLDER as ASIDE
 from trimtab.checkpoint.aside import set_aside
 from trimtab.checkpoint.folder import MANIFEST, Damaged, Refused
 from trimtab.checkpoint.manifest import Manifest, read_manifest, verify
@@ -23,6 +25,32 @@ class Choice:
     step: int
     asked: bool  # by spec.checkpoint.startFrom
     note: str
+
+
+def take_back_break(run: RunFolder, on_skip: Callable[[str], None]) -> None:
+    """Before `choose`: set the newest checkpoint aside if this very job saved it at a `break`.
+
+    Only the script knows whether that was for good, as in early stopping, or to exit and be
+    started again. From the checkpoint before, it decides again.
+    """
+    own = {f: each for f, each in Shelf(run).manifests().items() if each and each.job == run.job}
+    newest = max((folder.step for folder in own), default=0)
+    breaks = [f for f, each in own.items() if f.step == newest and is_own_break(run, each)]
+    # Where one was taken back already, the script had trained on from this one.
+    aside = Shelf(RunFolder(run.path / ASIDE)).manifests().values()
+    if breaks and not any(m and m.step > newest and is_own_break(run, m) for m in aside):
+        on_skip(f"{breaks[0].path.name} was saved at a break, which the script is to reach again")
+        set_aside(folder.path for folder in breaks)
+
+
+def is_own_break(run: RunFolder, manifest: Manifest) -> bool:
+    same = run.job and manifest.job and manifest.job.uid == run.job.uid
+    return bool(same) and manifest.ending == "break"
+
+
+def is_followed(run: RunFolder) -> bool:
+    """Whether the script's next run in this folder has saved, so that this one is over."""
+    return bool(Shelf(dataclasses.replace(run, number=run.number + 1)).newest_step())
 
 
 def choose(
@@ -49,6 +77,8 @@ def choose(
         notes = _compare_data(manifest.cursor, cursor, accept_data_change, path)
         if manifest.job and manifest.job != run.job:
             notes.insert(0, f"the job {manifest.job} wrote it")
+        if asked:
+            notes.append("the total of run.steps() includes its steps")
         choice = Choice(path, manifest.step, asked, "; ".join(notes))
     if asked:
         step = choice.step if choice else 0

@@ -15,7 +15,7 @@ from trimtab.data.cursor import Cursor
 
 FORMAT = 2
 
-Ending = Literal["total", "break"]  # how a training loop ended
+Ending = Literal["total", "break", "sigterm"]  # how a loop ended; the last is a break after one
 
 
 @dataclass(frozen=True)

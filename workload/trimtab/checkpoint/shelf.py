@@ -68,11 +68,14 @@ class Shelf:
     def prune(self, keep: int) -> None:
         """Delete what is older than good checkpoints of `keep` different steps, if it is ours."""
         steps: set[int] = set()
+        keep = max(keep, 1)
         for folder in self._list():
             with contextlib.suppress(OSError, CheckpointError):  # then it could be anybody's
-                if not self.owns(read_manifest(folder.path)):
+                if not self.owns(manifest := read_manifest(folder.path)):
                     continue
-                if len(steps) < max(keep, 1):
+                if not steps and manifest.ending == "break":  # a restart needs the one before
+                    keep = max(keep, 2)
+                if len(steps) < keep:
                     if self._is_good(folder):
                         steps.add(folder.step)
                 elif not folder.path.is_symlink():

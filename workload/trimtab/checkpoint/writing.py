@@ -29,6 +29,8 @@ from trimtab.checkpoint.staging import Contents
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0  # with no sign of life from the missing ranks
+# In a loop's last save, a rank may first have to finish an evaluation of the last step.
+LAST_PATIENCE_SECONDS = 1800.0
 GRACE_SECONDS = 1.5  # once the save is abandoned
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)  # in all, well within rank 0's patience
 _POLL_SECONDS = 0.01, 0.25  # at first, and at most
@@ -44,7 +46,9 @@ class Save:
     skeleton: bytes
     request: int
     manifest: Manifest  # but for its files
+    awaited: bool = False  # all ranks wait for its end, and for each other
     abandoned: bool = False
+    timed_out: bool = False
     retries: int = 0
     problem: str = ""  # once it has ended
 
@@ -77,8 +81,7 @@ class Save:
     def finish(self, own_seconds: float) -> None:
         """For rank 0, whose own part took `own_seconds`. Leaves a whole checkpoint, or nothing."""
         try:
-            patience = PATIENCE_SECONDS + 3 * own_seconds  # an fsync shows no progress
-            self.persist(lambda: self._await_parts(patience))
+            self.persist(lambda: self._await_parts(self._patience(own_seconds)))
             digests = self.persist(self._write_index)
             self.persist(lambda: self._seal(digests))
         except Exception:
@@ -88,13 +91,17 @@ class Save:
     def await_end(self, own_seconds: float) -> None:
         """For the other ranks, in a last save: until rank 0 has sealed or removed the folder."""
         pause, longest_pause = _POLL_SECONDS
-        deadline = time.monotonic() + PATIENCE_SECONDS + 3 * own_seconds
+        deadline = time.monotonic() + self._patience(own_seconds)
         with contextlib.suppress(OSError):
             while MANIFEST not in os.listdir(self.folder.path) and time.monotonic() < deadline:
                 if self.abandoned:
                     raise CheckpointError("the group broke before it was complete")
                 time.sleep(pause)
                 pause = min(1.5 * pause, longest_pause)
+
+    def _patience(self, own_seconds: float) -> float:
+        """It grows with this rank's own write, since an fsync shows no progress."""
+        return (LAST_PATIENCE_SECONDS if self.awaited else PATIENCE_SECONDS) + 3 * own_seconds
 
     def _await_parts(self, patience: float) -> None:
         """Waits for all even when one has failed, or latecomers would make the folder again."""
@@ -117,7 +124,8 @@ class Save:
             reason = folder.failure_file(failed[0]).read_text(errors="replace")
             raise CheckpointError(f"rank {failed[0]}: {reason or 'could not write'}")
         if missing:
-            raise CheckpointError(f"the part of rank {missing[0]} never came")
+            self.timed_out = True
+            raise CheckpointError(f"rank {missing[0]} did not write its part in time")
 
     def _bytes_written(self, ranks: list[int]) -> int:
         total = 0

@@ -22,7 +22,7 @@ from trimtab.parallel.layout import Table
 from trimtab.parallel.part import Part
 
 _NO_STATE = -1
-ENDINGS: tuple[Ending | None, ...] = None, "total", "break"
+ENDINGS: tuple[Ending | None, ...] = None, "total", "break", "sigterm"
 
 
 @dataclass(frozen=True)

@@ -326,7 +326,11 @@ class Member:
         replica, checkpoints = self._replica, self._checkpoints
         self.session.watch.enter(Phase.RESTORE)
         behind = not self._script_ended
-        if behind and checkpoints and (folder := checkpoints.newest(replica.state.cursor)):
+        if (
+            behind
+            and checkpoints
+            and (folder := checkpoints.newest(replica.state.cursor, finished=True))
+        ):
             with replica.changing(self.seating.plan.number):
                 checkpoints.load(folder, replica.state)
         self._passed, self._stepping, self._saver.kept = True, None, replica.state.step

@@ -126,7 +126,9 @@ class Run:
         waits for a last checkpoint. So does a `break`.
         """
         member = self._shop.member
-        return Steps(lambda: self._steps(total), member.stop, member.is_saved)
+        return Steps(
+            lambda: self._steps(total), member.stop, member.is_saved, lambda step: step.committed
+        )
 
     def evaluate(self, function: Callable[[], Result], /) -> Result:
         """Call `function` in eval mode, without gradients, and with no fear of `hangTimeout`.

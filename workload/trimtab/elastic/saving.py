@@ -54,7 +54,8 @@ class Saver:
 
     def stop(self, group: Group | None) -> None:
         """The script has left its loop. `group` is the one that can save now, if there is one."""
-        self.ending = self.ending or "break"
+        told = self._seating.session.terminated or self._seating.halted
+        self.ending = self.ending or ("sigterm" if told else "break")
         if group and self.ending_for(group) and self.owes:
             self.save(group)
 

@@ -139,7 +139,7 @@ class Run:
         noise = NoiseProbe(model, self._dials.noise, loader.global_batch_size)
         self._instruments = Instruments(self._watch, profiler, ForwardTimer(model, profiler), noise)
         self._saver = checkpoints and Saver(checkpoints, state, peers, session)
-        # Before a restart, the script broke out of its loop at this step.
+        # Before a restart, the script broke out of this run here, and went on to the next.
         self._stopped = bool(checkpoints and checkpoints.stopped)
         if checkpoints and worker.running():  # for a loop that is left by a caught exception
             worker.after_script(self._stop)
@@ -162,7 +162,7 @@ class Run:
         with 143.
         Each step seeds the global random number generators. The loop's end puts them back.
         """
-        return Steps(lambda: self._steps(total), self._stop, self._is_saved)
+        return Steps(lambda: self._steps(total), self._stop, self._is_saved, self._is_done)
 
     def checkpoint(self) -> None:
         """Ask for a checkpoint at the end of this step. One rank's asking is enough."""
@@ -180,6 +180,7 @@ class Run:
     def _steps(self, total: int) -> Generator[Step, None, None]:
         state, feed, dials, device = self._state, self._feed, self._dials, self._feed.loader.device
         phase, step, own_generators = Phase.START, None, generators.states(device)
+        self._count_last_step()  # of a loop that was left unseen
         self._replay.begin_loop(total)
         left_behind = LeftBehind(state)
         if self._checkpoints:  # an earlier loop may have let go
@@ -217,15 +218,21 @@ class Run:
     def _note_update(self, *_: Any) -> None:
         self._updated = True
 
-    def _stop(self) -> None:
+    def _is_done(self, step: Step) -> bool:
+        return step._finished and self._updated
+
+    def _count_last_step(self) -> None:
         """The script has left its loop. The step in hand counts if it has changed the weights."""
         step, self._offered = self._offered, None
-        if step and step._finished and self._updated:
+        if step and self._is_done(step):
             self._session.step = self._state.advance()
+
+    def _stop(self) -> None:
+        self._count_last_step()
         if saver := self._saver:
             with self._profiler.during(Activity.CHECKPOINT):
                 if saver.unended:
-                    saver.save(ending="break")
+                    saver.save(ending="sigterm" if self._session.terminated else "break")
                 saver.settle()
 
     def _is_saved(self) -> bool:
