@@ -140,6 +140,50 @@ def test_an_installed_packages_dataset_has_its_globals_checked(make_loader, capl
     assert gave_up(loader, caplog, "LEVEL")
 
 
+AUGMENT = """
+LEVEL = 0
+def level(): return LEVEL
+def level_of(module): return module.LEVEL
+class Augment:
+    def __init__(self): self.level = LEVEL
+"""
+
+
+@pytest.mark.parametrize("folder", ["/project", "/usr/lib/python3/site-packages"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return Augment().level",
+        "return registry['augment']().level",
+        "return level_of(config)",
+        "return getattr(config, 'LEVEL')",
+        "return level_of(parent.config)",
+        "import parent.config as local; return level_of(local)",
+        "from .config import LEVEL; return LEVEL",
+        "return config.LEVEL",
+        "return config.level()",
+    ],
+)
+def test_a_variable_is_found_however_the_code_reaches_it(monkeypatch, folder, body):
+    name = "parent" if folder == "/project" else "installed"
+    parent, config = types.ModuleType(name), types.ModuleType(f"{name}.config")
+    for module in (parent, config):
+        module.__file__ = f"{folder}/{module.__name__}.py"
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(AUGMENT, vars(config))
+    parent.config = config
+    scope = {"__name__": "__main__", "__package__": name, "parent": parent, "config": config}
+    scope |= {"Augment": config.Augment, "registry": {"augment": config.Augment}}
+    scope["level_of"] = config.level_of
+    exec(f"def read(index): {body.replace('import parent', f'import {name}')}", scope)
+    fingerprinter = Fingerprinter(types.SimpleNamespace(dataset=scope["read"], collate_fn=None))
+    before = fingerprinter.take(1)
+    assert (before.unchecked, fingerprinter.take(1).difference(before)) == ("", None)
+    config.LEVEL = 1
+    assert scope["read"](0) == 1
+    assert fingerprinter.take(1).difference(before)
+
+
 class Holder(Calls):
     def __init__(self, held, read=lambda held, index: index):
         super().__init__(read, 20)

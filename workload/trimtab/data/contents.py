@@ -102,7 +102,9 @@ def _attributes(thing: Any) -> Contents:
     kind: type = type(thing)
     found = {f".{name}": value for name, value in getattr(thing, "__dict__", {}).items()}
     found |= {f".{name}": getattr(thing, name, None) for name in _slots(kind)}
-    return found if variables.in_library(kind.__module__) else found | {kind.__name__: kind}
+    if not variables.in_library(kind.__module__):
+        found[kind.__name__] = variables.members(kind)
+    return found
 
 
 def _pickled(thing: Any) -> Contents:
@@ -213,7 +215,8 @@ def _wrapped_tokenizer(wrapper: Any) -> Contents:
 
 # By package and class, so that none has to be imported. A subclass is read as its base is.
 _READERS: dict[str, Callable[[Any], Contents]] = {
-    "builtins.type": lambda kind: {"": kind.__qualname__, **variables.of_class(kind)},
+    "builtins.type": variables.of_class,
+    "trimtab.Members": lambda of: {"": of.kind.__qualname__, **variables.of_members(of.kind)},
     "builtins.module": lambda module: {"": module.__name__, **variables.of_module(module)},
     "builtins.function": lambda f: {"": hash(f.__code__), **variables.of_function(f)},
     "builtins.method": lambda method: {"": (method.__self__, method.__func__)},
