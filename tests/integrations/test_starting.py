@@ -1,6 +1,7 @@
 """Where a real Trainer starts: what the script asks for, whose the folder is, and what changed."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from tests.integrations import recipe
 from tests.integrations.ranks import Job, assert_same, outcome, plain
 from tests.integrations.test_saving import steps_in
+from trimtab.checkpoint import claim, owner
 from trimtab.errors import Fatal
 from trimtab.protocol import Knobs, Plan
 
@@ -117,6 +119,38 @@ def test_a_live_job_holds_its_folder(tmp_path):
             Job(tmp_path, who="b/2").train()
         holder.communicate(b"\n")
     assert Job(tmp_path, who="b/2", max_steps=1).train().steps == [1]
+
+
+def test_output_dir_is_empty_until_the_first_checkpoint_and_yet_held(tmp_path):
+    def look(_):
+        assert not os.listdir(tmp_path)
+        code = "import pathlib, sys; from trimtab.checkpoint import claim\n"
+        code += "claim.reserve(pathlib.Path(sys.argv[1]), None)"
+        other = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True)
+        assert b"in use by another job or script" in other.stderr
+
+    assert len(Job(tmp_path, who="a/1", at={1: look}, **SIX).train().steps) == 6
+    assert [each for each in os.listdir(tmp_path) if "checkpoint-" not in each] == ["_trimtab.lock"]
+
+
+def test_a_job_that_another_has_overtaken_saves_nothing(tmp_path):
+    def overtake(_):
+        """As from another machine, which does not see the lock on the folder."""
+        (tmp_path / claim.FILE).write_text('{"namespace": "team", "name": "b", "uid": "2"}')
+
+    with pytest.raises(Fatal, match="team/b has begun to save"):
+        Job(tmp_path, who="a/1", at={1: overtake}, **SIX).train()
+    assert os.listdir(tmp_path) == [claim.FILE]
+
+
+def test_any_user_may_lock_the_folder_whatever_the_umask(tmp_path):
+    umask = os.umask(0o077)
+    try:
+        claim.take(tmp_path, owner.Job("team", "a", "1"))
+    finally:
+        os.umask(umask)
+    claim.release(tmp_path)
+    assert (tmp_path / claim.FILE).stat().st_mode & 0o777 == 0o666
 
 
 @pytest.mark.parametrize(

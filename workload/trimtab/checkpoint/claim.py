@@ -6,6 +6,7 @@ and its second byte is locked, shared, by each of the holder's processes.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import fcntl
@@ -13,6 +14,7 @@ import json
 import os
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,12 +22,13 @@ from trimtab.agent import environment
 from trimtab.checkpoint.folder import Refused
 from trimtab.checkpoint.owner import Job
 
-FILE = ".trimtab.lock"
+FILE = "_trimtab.lock"  # push_to_hub leaves out such a name
 _NAMING, _HOLDING = 0, 1
 _MARGIN_SECONDS, _POLL_SECONDS = 5.0, 0.2
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP  # on some network file systems
 
 _held: dict[str, BinaryIO] = {}  # a process loses its locks on a file if it closes it anywhere
+_reserved: dict[str, int] = {}  # descriptors of the folders themselves
 
 
 def take(root: Path, job: Job | None) -> None:
@@ -36,26 +39,83 @@ def take(root: Path, job: Job | None) -> None:
     """
     if (key := os.path.realpath(root)) in _held:
         return
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        stream = os.fdopen(os.open(root / FILE, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+    with _writing(root):
+        stream = _open(root / FILE)
         try:
+            if key in _reserved and (holder := _read_holder(stream)) not in (None, job):
+                raise Refused(
+                    f"the job {holder} has begun to save in {root} since this run started: give "
+                    "each a folder of its own"
+                )
             _wait_for_turn(stream, root, job)
         except BaseException:
             stream.close()
             raise
-    except OSError as error:
-        raise Refused(
-            f"the checkpoint folder {root} cannot be written ({error}): mount a writable volume "
-            "there, or name another folder"
-        ) from None
     _held[key] = stream
+
+
+def reserve(root: Path, job: Job | None) -> None:
+    """Like `take`, but an empty folder stays empty. Call `take` before the first save in it.
+
+    Until then the lock is on the folder itself, which NFS does not show to other machines.
+    """
+    if (key := os.path.realpath(root)) in _held or key in _reserved:
+        return
+    with _writing(root):
+        descriptor, began = os.open(root, os.O_RDONLY), time.monotonic()
+        try:
+            while not (root / FILE).exists():
+                if _lock_folder(descriptor):
+                    tempfile.TemporaryFile(dir=root).close()
+                    _reserved[key] = os.dup(descriptor)
+                    break
+                if not job or time.monotonic() - began > _patience():
+                    raise _in_use(root, "another job or script")
+                time.sleep(_POLL_SECONDS)
+        finally:
+            os.close(descriptor)
+        if any(root.iterdir()):
+            take(root, job)
 
 
 def release(root: Path) -> None:
     """For a process outside a job, which may live on long after its training, as a notebook's."""
     if stream := _held.pop(os.path.realpath(root), None):
         stream.close()
+    if (descriptor := _reserved.pop(os.path.realpath(root), None)) is not None:
+        os.close(descriptor)
+
+
+def _drop_reservations() -> None:
+    """A forked process would keep them after its parent has died."""
+    while _reserved:
+        os.close(_reserved.popitem()[1])
+
+
+os.register_at_fork(after_in_child=_drop_reservations)
+
+
+@contextlib.contextmanager
+def _writing(root: Path) -> Iterator[None]:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise Refused(
+            f"the checkpoint folder {root} cannot be written ({error}): mount a writable volume "
+            "there, or name another folder"
+        ) from None
+
+
+def _open(path: Path) -> BinaryIO:
+    """Whatever the umask, any user may lock it. The folder's permissions say who may save."""
+    try:
+        stream = path.open("x+b", buffering=0)
+    except FileExistsError:
+        return path.open("r+b", buffering=0)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        os.fchmod(stream.fileno(), 0o666)
+    return stream
 
 
 def _wait_for_turn(stream: BinaryIO, root: Path, job: Job | None) -> None:
@@ -73,12 +133,15 @@ def _wait_for_turn(stream: BinaryIO, root: Path, job: Job | None) -> None:
         if taken:
             return
         if not job or holder != job or time.monotonic() - began > _patience():
-            who = f"the job {holder}" if holder else "a script outside any job"
-            raise Refused(
-                f"the checkpoint folder {root} is in use by {who}, which is still running: stop "
-                "that one, or name another folder"
-            )
+            raise _in_use(root, f"the job {holder}" if holder else "a script outside any job")
         time.sleep(_POLL_SECONDS)
+
+
+def _in_use(root: Path, who: str) -> Refused:
+    return Refused(
+        f"the checkpoint folder {root} is in use by {who}, which is still running: stop that one, "
+        "or name another folder"
+    )
 
 
 def _patience() -> float:
@@ -94,6 +157,15 @@ def _lock(stream: BinaryIO, kind: int, byte: int) -> bool:
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
+    return True
+
+
+def _lock_folder(descriptor: int) -> bool:
+    """False if another process is in the way. Not every file system can lock a folder."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
     return True
 
 

@@ -58,7 +58,9 @@ class Saver:
             chooser = Chooser(run, self.output, self._adopts, data, self._logbook)
             return dataclasses.asdict(chooser.choose(asked, self._session.knobs.reached > 0))
 
-        resuming.ask_leader(self._peers, lambda: claim.take(run.root, run.job))
+        # Hugging Face's example scripts refuse an output_dir that has files but no checkpoint.
+        hold = claim.reserve if run.root == self.output else claim.take
+        resuming.ask_leader(self._peers, lambda: hold(run.root, run.job))
         resuming.require_shared_storage(self._peers, Markers(run.root), "output_dir")
         start = Start(**resuming.ask_leader(self._peers, choose))
         data = dataclasses.replace(data, world=start.world)
@@ -105,7 +107,7 @@ class Saver:
             if (pause := next(pauses, None)) is None:
                 raise Refused(
                     f"the last checkpoint, of step {self._trainer.state.global_step}, could not be "
-                    f"saved in {self._run.path}: {problem}. Mend the storage, and run the job again"
+                    f"saved in {self._run.path}: {problem}. Fix the storage, and run the job again"
                 )
             time.sleep(pause)
 
@@ -164,6 +166,10 @@ class Saver:
             (failed,) = self._peers.add([bool(problem)])
             return problem or ("another rank could not write its part" if failed else "")
 
+        if problem := attempt(lambda: claim.take(run.root, run.job), leader):
+            self._logbook.restart_interval()
+            self._logbook.note_failure(state.global_step, problem)
+            return problem
         # The Trainer would rotate before the other ranks are done, and count half-written folders.
         with replaced(trainer.args, save_total_limit=None), _own_names(trainer.model):
             problem = attempt(lambda: folders.begin(folder, run), leader) or attempt(write, True)
