@@ -61,7 +61,7 @@ _CAUSES = {
     "NodeSilent": "a node stopped answering",
     "Partitioned": "the network split",
     "RetriesExhausted": "it kept failing",
-    "FatalError": "a worker met an error that no retry can mend",
+    "FatalError": "a worker met an error that no retry can fix",
     "InvalidCommand": "its command cannot run",
     "OwnCollective": "workers can only start together",
     "CapacityReturned": "there is room to grow back",

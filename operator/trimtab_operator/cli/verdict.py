@@ -23,7 +23,7 @@ _REMEDIES = {
     "PodRefused": "Make the template fit the namespace's quota and its Pod Security level.",
     "AgentNotConnected": "Check that the network lets the pods reach the operator's Service.",
     "WaitingForCapacity": "It goes on by itself once enough pods are back.",
-    "RetriesExhausted": "Mend the error, and submit the job again.",
+    "RetriesExhausted": "Fix the error, and submit the job again.",
     "FatalError": "No retry would help. Do as the error says, and submit the job again.",
     "DeadlineExceeded": "Raise spec.activeDeadlineSeconds, and submit the job again.",
     "InvalidCommand": "Correct the training container's command, and submit the job again.",

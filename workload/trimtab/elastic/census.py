@@ -60,7 +60,7 @@ class Census:
 
     @property
     def leader(self) -> int | None:
-        """One whose script has ended cannot take over: it has passed the leader's last duties."""
+        """One whose script has ended cannot take over: it has skipped what only the leader does."""
         ranks = range(len(self.entries))
         incumbents = (rank for rank in ranks if self.entries[rank].leader)
         return next(incumbents, next((r for r in ranks if not self.entries[r].done), None))
@@ -116,7 +116,8 @@ def take(
         return census
     if own.run > 1 and not any(each.leader or not each.newcomer for each in census.entries):
         raise RuntimeError(
-            "the leader was lost between two runs, so its last duties must be redone"
+            "the leader was lost between two calls of join(), maybe before it had finished what "
+            "only the leader does, such as saving the model, so all workers must start again"
         )
     if own.data != census.entries[next(iter(census.holders), 0)].data:
         raise ValueError(
@@ -149,8 +150,8 @@ def _require_way_forward(census: Census, own: Entry) -> None:
     stuck = [each.run for each in census.latecomers if not each.can_pass]
     if stuck and own.run > min(stuck):
         raise RuntimeError(
-            f"a new worker has to pass the script's run {min(stuck)}, which has no checkpoint, so "
-            "all must start again: set checkpoint.path"
+            f"a new worker needs the result of the script's join() call number {min(stuck)}, which "
+            "left no checkpoint, so all workers must start again: set checkpoint.path to avoid this"
         )
 
 
