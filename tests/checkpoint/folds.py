@@ -37,13 +37,13 @@ def weight_after(steps, target):
     return target * (1 - (1 - 2 * RATE) ** steps)
 
 
-def start(level, seed=0, **options):
+def start(level, seed=0, data=None, **options):
     model = torch.nn.Linear(1, 1, bias=False).double()
     torch.nn.init.zeros_(model.weight)
     model.register_parameter("mark", torch.nn.Parameter(torch.tensor(float(seed)), False))
     optimizer = torch.optim.SGD([model.weight], RATE)
     wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
-    data = torch.ones(64, 1).double()
+    data = torch.ones(64, 1).double() if data is None else data
     run = getattr(trimtab, level)(wrapped, optimizer, data, global_batch_size=8, **options)
 
     def take(step, target=3.0):

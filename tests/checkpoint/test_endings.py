@@ -8,6 +8,7 @@ import sys
 from itertools import islice
 
 import pytest
+import torch
 
 from tests.checkpoint import folds
 from tests.checkpoint.folds import start, weight_after
@@ -131,6 +132,34 @@ def test_two_models_in_one_folder_keep_apart(tmp_path, level):
             assert [step.number for step in run.steps(2) if take(step, target)] == taken
             assert model.weight.item() == pytest.approx(weight_after(2, target), abs=1e-12)
     assert verify(next(tmp_path.glob("run-2/step-*"))).run == 2
+
+
+class Noisy:
+    def __init__(self, value):
+        self.value = value
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return self.value + 1e-9 * torch.rand(1).double()
+
+
+def test_folds_that_differ_only_in_their_data_keep_apart(tmp_path, level):
+    for total, expected in ((2, [0, 1]), (3, [2])):
+        for value in (1.0, 1.000001):
+            run, take, _ = start(level, data=Noisy(value), checkpoint_path=tmp_path)
+            assert [step.number for step in run.steps(total) if take(step)] == expected
+
+
+def test_comparing_the_data_draws_no_random_number(tmp_path, level):
+    drawn = []
+    for path in (None, tmp_path):
+        torch.manual_seed(0)
+        run, _, _ = start(level, data=Noisy(1.0), checkpoint_path=path)
+        drawn.append(torch.rand(1))
+        assert not list(run.steps(0))
+    assert drawn[0] == drawn[1]
 
 
 def test_a_new_order_of_the_data_is_refused_until_it_is_accepted(tmp_path, level):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 _SAMPLE = 8  # elements of each parameter
 
-_begun: defaultdict[str, list[object]] = defaultdict(list)  # how each run in a folder started
+# By folder: how each run in it started, and the digest of its data.
+_begun: defaultdict[str, list[tuple[object, Sequence[int]]]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class RunFolder:
         return root if self.number == 1 else root / f"run-{self.number}"
 
 
-def begin_run(path: str | os.PathLike[str] | None, start: object = None) -> RunFolder | None:
+def begin_run(
+    path: str | os.PathLike[str] | None, start: object = None, data: Sequence[int] = ()
+) -> RunFolder | None:
     """Every rank calls it, once for each run. None if there is nowhere to save.
 
     `path` is the script's own folder, over which the spec's wins. `start` is any value that tells
-    how the run starts. Outside a job, a run that starts like an earlier one in the same folder is
-    that run again, as when a notebook's cell is run twice.
+    how the run starts, and `data` is its dataset's `digest`. Outside a job, a run that shares both
+    with an earlier one in the same folder is that run again, as when a notebook's cell is rerun.
     """
     job, start_from, own = current_job(), None, os.fspath(path) if path else None
     if job:
@@ -57,13 +60,23 @@ def begin_run(path: str | os.PathLike[str] | None, start: object = None) -> RunF
     if not path:
         return None
     root, starts = Path(path).absolute(), _begun[os.path.realpath(path)]
-    if not job and start is not None and start in starts:
-        return RunFolder(root, starts.index(start) + 1)
-    starts.append(start)
+    if not job and start is not None and (number := _earlier_run(starts, start, data)):
+        return RunFolder(root, number)
+    starts.append((start, data))
     run = RunFolder(root, len(starts), job, start_from, own)
     if run.number > 1:
         log.warning("This is the script's run %d in %s, so it uses %s", run.number, root, run.path)
     return run
+
+
+def _earlier_run(
+    begun: list[tuple[object, Sequence[int]]], start: object, data: Sequence[int]
+) -> int | None:
+    """A new length is a change to the run's data, which loading refuses unless it is accepted."""
+    alike = {number: its for number, (each, its) in enumerate(begun, 1) if each == start}
+    if all(its[:1] != data[:1] for its in alike.values()):
+        return max(alike, default=None)
+    return next((number for number, its in alike.items() if its == data), None)
 
 
 def describe_start(model: nn.Module, groups: Iterable[dict[str, Any]]) -> object:

@@ -159,7 +159,8 @@ def _names(code: types.CodeType) -> _Names:
 
     Only the instructions tell `self.x` from the global `x`, which may be the loop's batch.
     """
-    found = global_names, imports, whole, _ = set(), set(), set(), set(code.co_names)
+    found: list[set[str]] = [set(), set(), set(), set(code.co_names)]
+    global_names, imports, whole, _ = found
     instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for instruction, following in itertools.pairwise(instructions):
         if instruction.opname in _LOADS and following.opname not in _SELECTS:

@@ -19,6 +19,7 @@ from trimtab.checkpoint import runs
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.data import generators, order
 from trimtab.data.cursor import Cursor
+from trimtab.data.digest import digest
 from trimtab.data.loader import Loader
 from trimtab.elastic import errands, evaluation
 from trimtab.elastic.dials import ElasticDials
@@ -90,15 +91,16 @@ def join(
     )
     parts = [(part.name, part.units) for part in sharding.parts]
     cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
-    digest = zlib.crc32(repr((cursor, bool(independent_samples), parts)).encode())
+    settings = zlib.crc32(repr((cursor, bool(independent_samples), parts)).encode())
     replica = Replica(model, optimizer, state or {}, sharding, cursor)
     dials = ElasticDials(replica, loader, independent_samples)
     start, checkpoints = runs.describe_start(model, replica.state.optimizers.param_groups), None
-    if folder := runs.begin_run(checkpoint_path, start):
+    data = digest(dataset) if checkpoint_path and not supervised() else ()
+    if folder := runs.begin_run(checkpoint_path, start, data):
         checkpoints = Checkpointer(folder, lambda: seating.session.knobs, accept_data_change)
         checkpoints.hold(int(os.environ.get("RANK", 0)))  # first: it may wait for a predecessor
     seating = Seating.begin_run(replica.device, sharding.width)
-    member = Member(seating, replica, dials, digest, checkpoints)
+    member = Member(seating, replica, dials, settings, checkpoints)
     member.session.watch.enter(Phase.START)
     return Run(Workshop(replica, member, loader, global_batch_size, dials))
 

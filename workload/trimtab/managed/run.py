@@ -21,6 +21,7 @@ from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.logbook import warn_of_nowhere_to_save
 from trimtab.data import generators, order
 from trimtab.data.cursor import Cursor
+from trimtab.data.digest import digest
 from trimtab.data.loader import Loader
 from trimtab.managed.feed import Feed
 from trimtab.managed.forward import ForwardTimer
@@ -92,8 +93,11 @@ def manage(
     training_state = TrainingState(model, optimizer, state or {}, cursor=cursor)
     session = open_session(Level.MANAGED)
     start = runs.describe_start(model, training_state.optimizers.param_groups)
+    data = digest(dataset) if checkpoint_path and not supervised() and not peers.rank else ()
     # Rank 0's, since a shard may look alike in two runs that differ.
-    folder = runs.begin_run(checkpoint_path, peers.broadcast(zlib.crc32(repr(start).encode())))
+    folder = runs.begin_run(
+        checkpoint_path, *peers.broadcast([zlib.crc32(repr(start).encode()), data])
+    )
     settings = repr((cursor, bool(independent_samples), bool(folder)))
     if peers.add([peers.broadcast(settings) != settings])[0]:
         raise ValueError(

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from trimtab.checkpoint.runs import RunFolder, begin_run
-from trimtab.data import generators
+from trimtab.data.digest import digest
 from trimtab.managed.peers import Peers
 from trimtab.session.session import supervised
 
 # A Trainer that differs only in these is the same run, as when a notebook's cell trains on.
 _SAME_RUN = "save_", "logging_", "eval_", "output_dir", "run_name", "max_steps", "num_train_epochs"
-_COMPARED_SAMPLES = 16
 
 _first_run: dict[Path, Path] = {}  # by output_dir: the folder of the first run that used it
 _last_start: dict[Path, int | None] = {}  # by the folder that the script or the spec names
@@ -42,9 +42,6 @@ def _fingerprint(trainer: Any) -> int:
     local = (getattr(each, "_local_tensor", each).detach() for each in trainer.model.parameters())
     weights = [float(each.sum(dtype=torch.float32)) for each in local if not each.is_meta]
     arguments = {k: v for k, v in trainer.args.to_dict().items() if not k.startswith(_SAME_RUN)}
-    dataset, samples = trainer.train_dataset, []
-    if hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset):
-        with generators.preserved():
-            stride = len(dataset) // _COMPARED_SAMPLES + 1
-            samples = [len(dataset), *(dataset[n] for n in range(0, len(dataset), stride))]
-    return zlib.crc32(repr((weights, arguments, samples)).encode())
+    dataset = trainer.train_dataset
+    indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    return zlib.crc32(repr((weights, arguments, indexed and digest(dataset))).encode())
