@@ -64,6 +64,7 @@ def test_after_a_restart_the_script_reaches_its_break_again(tmp_path):
         status = run.wait()
     assert (status.phase, status.restarts, run.output.count("at 1 3")) == (Phase.SUCCEEDED, 1, 2)
     assert_weights(run, 4, 3)
+    assert "SavedAtBreak" in [each.reason for each in status.decisions]
     assert len(list(tmp_path.glob("saved/_set-aside/step-*"))) == 1
 
 

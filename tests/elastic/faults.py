@@ -56,10 +56,13 @@ def mark_points(reach):
         elif any(group.rank in donors for donors in teams.values()):
             reach("donate")
 
+    def in_step(point):
+        return lambda _, ballot, *__: ballot.evaluating or ballot.early or reach(point)
+
     _wrap(Member, "__init__", before=_remember)
     _wrap(Member, "_stand_by", before=functools.cache(lambda _: note("standby")))
     _wrap(gradients.Gradients, "_send_next", after=lambda g: g._next == 2 and reach("reduce"))
-    _wrap(vote, "cast", before=lambda *_: reach("vote"), after=lambda *_: reach("tally"))
+    _wrap(vote, "cast", before=in_step("vote"), after=in_step("tally"))
     _wrap(GlooGroup, "_connect", before=lambda *_: reach("form"))
     _wrap(dist.ProcessGroupGloo, "_Options", before=lambda: reach("mesh"))
     _wrap(transfer, "_deliver", after=in_copy)

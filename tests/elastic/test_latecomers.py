@@ -26,7 +26,9 @@ def test_it_gets_a_lost_worker_back_by_a_restart_that_loses_no_step(tmp_path):
         status = job.succeed(restarts=1)
     assert_no_step_lost(tmp_path)
     [restart] = (each for each in status.decisions if each.action == "RestartWorkers")
-    assert "init_process_group(), called at train.py:2" in restart.message
+    # The first returns if the old rendezvous still has this rank's keys.
+    calls = "init_process_group(), called at train.py:2", "barrier(), called at train.py:3"
+    assert any(call in restart.message for call in calls)
 
 
 def test_a_call_is_named_while_it_blocks_and_when_it_fails(monkeypatch):

@@ -150,6 +150,14 @@ def test_training_that_a_callback_cuts_short_is_saved_as_ended(tmp_path, event, 
     assert (again.steps, again.session.saves().step) == ([], first.steps[-1])
 
 
+def test_a_callback_that_stops_for_a_sigterm_does_not_end_the_training(tmp_path):
+    def stop(job):
+        job.session.terminated = job.trainer.control.should_training_stop = True
+
+    assert Job(tmp_path, at={2: stop}, max_steps=4).train().steps == [1, 2]
+    assert Job(tmp_path, max_steps=4).train().steps == [3, 4]
+
+
 def test_requests_and_the_interval_save_beside_the_trainers_own(tmp_path, undisturbed):
     seen = {}
     at = {

@@ -44,6 +44,8 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
         overlap.set_condition(draft)
         step = draft.step  # as the Plan that this pass may end has it
         _advance(draft)
+        if draft.status.phase.finished:
+            progress.note_checkpoints(draft, last=True)
         queueing.describe(draft)
         tensor_parallel.set_condition(draft)
         tuner.review(draft)

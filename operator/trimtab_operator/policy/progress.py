@@ -30,8 +30,11 @@ def store_step(draft: Draft, step: int | None) -> None:
         status.step, status.step_time = step, moment(draft.now)
 
 
-def note_checkpoints(draft: Draft) -> None:
-    """Also from pods that are shutting down, since they save as they go."""
+def note_checkpoints(draft: Draft, last: bool = False) -> None:
+    """Also from pods that are shutting down, since they save as they go.
+
+    The `last` time, as the job ends, is not rationed: status must name the job's result.
+    """
     record = draft.status.checkpoint or CheckpointRecord()
     request = draft.snapshot.job.metadata.annotations.get(CHECKPOINT_ANNOTATION, "")[:253]
     if request and request != record.request:
@@ -39,7 +42,8 @@ def note_checkpoints(draft: Draft) -> None:
     reports = filter(None, (agent.report for agent in draft.snapshot.agents.values()))
     known = [(report.plan, report.saves) for report in reports if report.saves]
     if known:
-        _note_saves(draft, record, max(known, key=lambda each: (each[0], each[1].step or 0))[1])
+        _, newest = max(known, key=lambda each: (each[0], each[1].step or 0))
+        _note_saves(draft, record, newest, last)
     elif record.requests > record.answered and _has_nowhere_to_save(draft, record):
         draft.set_condition("Checkpointed", False, _NO_PATH)
     if record != CheckpointRecord():
@@ -53,12 +57,12 @@ def _has_nowhere_to_save(draft: Draft, record: CheckpointRecord) -> bool:
     return stepping and not draft.spec.checkpoint and record.step is None
 
 
-def _note_saves(draft: Draft, record: CheckpointRecord, saves: Saves) -> None:
+def _note_saves(draft: Draft, record: CheckpointRecord, saves: Saves, last: bool) -> None:
     """A job can say something new in every report, so only so much of it is stored."""
     owed = max(record.charged_until.timestamp() - draft.now, 0.0) if record.charged_until else 0.0
     burst = _BURST_WRITES if draft.training else 2 * _BURST_WRITES  # room for the last save
     answered = min(max(record.answered, saves.request), record.requests)
-    if owed >= burst * _SAVE_SECONDS and answered == record.answered:
+    if owed >= burst * _SAVE_SECONDS and answered == record.answered and not last:
         return
     before = record.model_copy(), draft.status.condition("Checkpointed")
     record.answered = answered
@@ -70,7 +74,8 @@ def _note_saves(draft: Draft, record: CheckpointRecord, saves: Saves) -> None:
         draft.set_condition("Checkpointed", True, Problem("Saved", f"step {saves.step}"))
     if saves.skipped and record.skipped_in != draft.status.plan.number:
         record.skipped_in = draft.status.plan.number
-        draft.record(Deed.SKIP_CHECKPOINT, Problem("CheckpointCorrupt", saves.skipped), once=True)
+        reason = "CheckpointCorrupt" if saves.damaged else "SavedAtBreak"
+        draft.record(Deed.SKIP_CHECKPOINT, Problem(reason, saves.skipped), once=True)
     for resume in saves.resumes:
         if resume.id not in record.resumes:
             record.resumes = [*record.resumes, resume.id][-2 * MAX_RESUMES :]

@@ -143,7 +143,7 @@ class Checkpointer:
         """
         on_skip = self._logbook.begin_search()
         if not (finished or choosing.is_followed(self.run)):
-            choosing.take_back_break(self.run, on_skip)
+            choosing.take_back_break(self.run, lambda reason: on_skip(reason, damaged=False))
         if not (choice := choosing.choose(self.run, cursor, self._accept_data_change, on_skip)):
             return None
         if folder := Folder.parse(choice.path):

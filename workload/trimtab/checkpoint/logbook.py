@@ -77,14 +77,14 @@ class Logbook:
         log.warning("The checkpoint of step %d failed: %s", step, problem)
         self.note(problem=f"step {step}: {problem}")
 
-    def begin_search(self) -> Callable[[str], None]:
+    def begin_search(self) -> Callable[..., None]:
         """Returns what to call with the reason for each checkpoint that is passed over."""
         reasons: list[str] = []
 
-        def on_skip(reason: str) -> None:
+        def on_skip(reason: str, damaged: bool = True) -> None:
             log.warning("Passing over a checkpoint: %s", reason)
             reasons.append(reason)
-            self.note(skipped=head("; ".join(reasons), _MAX_REASON_CHARS))
+            self.note(skipped=head("; ".join(reasons), _MAX_REASON_CHARS), damaged=damaged)
 
         return on_skip
 

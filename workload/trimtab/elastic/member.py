@@ -219,6 +219,9 @@ class Member:
 
         A worker whose replica is not in the same call gets the means to do without it.
         """
+        if self._seated and not (self.seating.group or self.seating.has_new_plan):
+            # An evaluation since the group broke has hidden that this worker waits for a Plan.
+            self.session.watch.enter(Phase.BROKEN, waiting=True)
         while True:
             try:
                 if group := self.seating.find_group():

@@ -269,6 +269,7 @@ class Saves:
     request: int = 0  # the newest request that it answers
     problem: str = ""  # why the latest save failed
     skipped: str = ""  # why a checkpoint was passed over when loading
+    damaged: bool = True  # that one was; or else the script is to reach its `break` again
     # This process's latest, of all its script's runs.
     resumes: tuple[Resume, ...] = dataclasses.field(default=(), metadata={"max": MAX_RESUMES})
 

@@ -189,10 +189,9 @@ class Saver:
         return problem
 
     def _is_stopped(self) -> bool:
-        state = self._trainer.state
-        return bool(
-            self._trainer.control.should_training_stop and state.global_step < state.max_steps
-        )
+        """By a callback, and for good: one that answers a SIGTERM expects to be resumed."""
+        state, stops = self._trainer.state, self._trainer.control.should_training_stop
+        return bool(stops and state.global_step < state.max_steps and not self._session.terminated)
 
 
 def _own_names(model: Any) -> contextlib.AbstractContextManager[None]:
