@@ -60,7 +60,7 @@ def test_a_preempted_job_saves_requeues_and_ends_with_the_same_weights(namespace
     example.hurry()
     kueue.open = True
     status = job.wait_for_phase("Succeeded")
-    assert job.remedies() == [("Requeue", "Preempted")]
+    assert job.remedies() == [("Requeue", "Preempted"), ("LoadCheckpoint", "Resumed")]
     assert (status["retries"], status["avoidedNodes"]) == (0, [])
     assert status["queue"]["workload"] == workload
     assert "lastFailure" not in status

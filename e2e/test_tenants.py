@@ -263,9 +263,17 @@ def refused_pods(cluster):
     return sum(map(float, re.findall(pattern, cluster.kubectl("get", "--raw=/metrics"), re.M)))
 
 
+def doomed_jobs(cluster):
+    """Those in a namespace that is being deleted, which is refused pods too."""
+    ending = cluster.items("namespaces", "--field-selector=status.phase=Terminating")
+    jobs = [job["metadata"] for job in cluster.items("tj", "--all-namespaces")]
+    return [job for job in jobs if job["namespace"] in {n["metadata"]["name"] for n in ending}]
+
+
 def test_a_huge_job_beyond_its_quota_is_not_offered_pod_by_pod(cluster, operator, namespace):
     namespace.kubectl("create", "quota", "no-pods", "--hard=pods=0")
     namespace.kubectl("wait", "quota/no-pods", "--for=jsonpath={.status.hard}")
+    wait_until("earlier tests' jobs to go", lambda: not doomed_jobs(cluster))
     before, began = refused_pods(cluster), time.monotonic()
     Ticker(namespace, "huge", nodes=2048).wait_for_condition("PodsReady", "PodRefused")
     offers = refused_pods(cluster) - before

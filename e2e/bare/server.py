@@ -66,7 +66,8 @@ def serve(folder):
         )
         wait_until("the API server", lambda: kubectl("get", "--raw=/readyz"), timeout=120)
         assert kubectl("create", "--filename", _CRD)
-        assert kubectl("wait", "--for=condition=Established", "--filename", _CRD)
+        # `kubectl wait` fails at once if the CRD has no conditions yet.
+        wait_until("the CRD", lambda: kubectl("wait", "--for=condition=Established", "-f", _CRD))
         start(
             "kube-controller-manager",
             "--kubeconfig=kubeconfig",
