@@ -58,13 +58,16 @@ def in_group(address, name, size, function):
                 group.close()
 
 
+BETWEEN_COLLECTIVES = threading.Barrier(3)
+
+
 def add_and_break(group):
-    try:
-        assert messages.gather(group, [group.rank]) == [[0], [1], [2]]
-    except Interrupted:
-        assert group.rank  # rank 0 was quicker
+    """gloo can miss a socket that closes as its operation ends. In a job, a Plan ends that wait."""
+    assert messages.gather(group, [group.rank]) == [[0], [1], [2]]
+    BETWEEN_COLLECTIVES.wait(60)
     if group.rank == 0:
         group.interrupt()
+    BETWEEN_COLLECTIVES.wait(60)
     with pytest.raises(Interrupted):
         messages.gather(group, [0])
 
