@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trimtab import devices
 from trimtab.state import drift
 from trimtab.state.capture import Boxes, Capture, Skeleton, Slice
 
@@ -77,7 +78,7 @@ class HostBuffer:
 
     def stage(self, boxes: Boxes) -> Boxes:
         """Return copies on the host, which are valid until the next call."""
-        gpus = {piece.tensor.device for _, piece in boxes if piece.tensor.is_cuda}
+        gpus = set(filter(devices.is_gpu, {piece.tensor.device for _, piece in boxes}))
         needed = sum(_padded(piece.tensor) for _, piece in boxes)
         if needed > len(self._memory):
             self._memory = self._memory.new_empty(0)  # so that two never exist at once
@@ -88,11 +89,11 @@ class HostBuffer:
             # A storage of its own, because `torch.save` writes the whole of a view's.
             storage = self._memory.untyped_storage()[position : position + source.nbytes]
             target = self._memory.new_empty(0, dtype=source.dtype).set_(storage).view(source.shape)
-            target.copy_(source, non_blocking=source.is_cuda)
+            target.copy_(source, non_blocking=source.device in gpus)
             staged.append((name, Slice(target, piece.shape, piece.offset)))
             position += _padded(source)
         for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
+            devices.module(gpu).current_stream(gpu).synchronize()
         return staged
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trimtab import devices
 from trimtab.data.batches import is_plain, tensors
 
 
@@ -20,7 +21,7 @@ class _Upload(NamedTuple):
     data: Any
     originals: list[torch.Tensor]  # held, so that nothing else takes their ids
     copies: dict[int, torch.Tensor]  # by the id of the original
-    done: torch.cuda.Event
+    done: Any  # an event
 
 
 class DeviceMover:
@@ -32,13 +33,13 @@ class DeviceMover:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.overlaps = device.type == "cuda"
-        self._stream: torch.cuda.Stream | None = None
+        self.overlaps = devices.is_gpu(device)
+        self._stream: Any = None
         self._prefetched: _Upload | None = None
 
     def prefetch(self, data: Any) -> None:
         """Start to copy a batch that `move` will probably be given next."""
-        with suppress(torch.cuda.OutOfMemoryError):  # There may be room once it is due.
+        with suppress(torch.OutOfMemoryError):  # There may be room once it is due.
             self._prefetched = self._upload(data)
 
     def move(self, data: Any) -> Any:
@@ -48,7 +49,7 @@ class DeviceMover:
         upload, self._prefetched = self._prefetched, None
         if upload is None or upload.data is not data:
             upload = self._upload(data)
-        compute = torch.cuda.current_stream(self.device)
+        compute = devices.module(self.device).current_stream(self.device)
         compute.wait_event(upload.done)
         for tensor in upload.copies.values():
             # Or the allocator would hand its memory to the next copy while compute still reads it.
@@ -57,9 +58,9 @@ class DeviceMover:
 
     def _upload(self, data: Any) -> _Upload:
         if self._stream is None:
-            self._stream = torch.cuda.Stream(self.device)
+            self._stream = devices.module(self.device).Stream(self.device)
         originals, copies = [*filter(is_plain, tensors(data))], {}
-        with torch.cuda.stream(self._stream):
+        with devices.module(self.device).stream(self._stream):
             for tensor in originals:
                 # Pinning keeps strides, and cannot write to an expanded tensor's shared elements.
                 pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
@@ -72,7 +73,7 @@ def _to_device(data: Any, device: torch.device, copies: dict[int, torch.Tensor])
     if isinstance(data, torch.Tensor):
         if id(data) in copies:
             return copies[id(data)]
-        return data.to(device, non_blocking=device.type == "cuda" and data.is_cpu)
+        return data.to(device, non_blocking=devices.is_gpu(device) and data.is_cpu)
     if isinstance(data, Mapping):
         # A copy keeps the type, and what it holds beside its items, as BatchEncoding does.
         moved = copy.copy(data) if isinstance(data, MutableMapping) else {}

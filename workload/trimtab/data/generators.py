@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trimtab import devices
+
 _CPU = torch.device("cpu")
 
 
@@ -77,8 +79,8 @@ def _generators(device: torch.device) -> dict[str, _Generator]:
             lambda: numpy.random.get_state(legacy=False),
             numpy.random.set_state,
         )
-    if device.type == "cuda":
-        found["device"] = _of_torch(torch.cuda.default_generators[device.index])
+    if devices.is_gpu(device):
+        found["device"] = _of_torch(devices.generator(device))
     return found
 
 

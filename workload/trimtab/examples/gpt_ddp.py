@@ -10,6 +10,7 @@ It resumes exactly, because its checkpoints are atomic and each batch is a funct
 import argparse
 import os
 import time
+import uuid
 from pathlib import Path
 
 import torch
@@ -86,13 +87,29 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def pick_device(share: bool = False) -> torch.device:
+    """Return this worker's GPU, made current, or the CPU if the node's workers lack one each.
+
+    With `share` they take turns on the GPUs that there are.
+    """
+    found = hasattr(torch, "accelerator") and torch.accelerator.is_available()  # from torch 2.6
+    kind = getattr(found and torch.accelerator.current_accelerator(), "type", "cuda")
+    gpu = torch.get_device_module(kind)
+    count = gpu.device_count() if dist.Backend.default_device_backend_map.get(kind) == "nccl" else 0
+    if count < int(os.getenv("LOCAL_WORLD_SIZE", 1)):
+        if not (share and count):
+            return torch.device("cpu")
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = uuid.uuid4().hex
+    device = torch.device(kind, int(os.getenv("LOCAL_RANK", 0)) % count)
+    gpu.set_device(device)
+    return device
+
+
 def main() -> None:
     args = parse_arguments()
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    device = pick_device()
+    dist.init_process_group("gloo" if device.type == "cpu" else f"{device.type}:nccl")
     rank, world = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import trimtab
-from trimtab.examples.gpt_ddp import GPT, load_text
+from trimtab.examples.gpt_ddp import GPT, load_text, pick_device
 
 CONTEXT, HEADS = 64, 4
 
@@ -50,10 +50,10 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--pause", type=float, default=0, help="seconds to sleep after each step")
     parser.add_argument("--latency", type=float, default=0, help="seconds to wait for each sample")
+    parser.add_argument("--share-gpus", action="store_true", help="if there are too few for all")
     args = parser.parse_args()
 
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
+    device = pick_device(args.share_gpus)
     torch.manual_seed(0)
     model = GPT(CONTEXT, args.width, layers=2, heads=HEADS).to(device, getattr(torch, args.dtype))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

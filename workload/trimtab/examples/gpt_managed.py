@@ -4,7 +4,6 @@ It takes the same steps as `gpt_elastic`. torchrun can start it too.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import trimtab
-from trimtab.examples.gpt_ddp import GPT, load_text
+from trimtab.examples.gpt_ddp import GPT, load_text, pick_device
 from trimtab.examples.gpt_elastic import CONTEXT, HEADS, Windows
 
 
@@ -24,11 +23,8 @@ def main() -> None:
     parser.add_argument("--latency", type=float, default=0, help="seconds to wait for each sample")
     args = parser.parse_args()
 
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    device = pick_device()
+    dist.init_process_group("gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:nccl")
     torch.manual_seed(0)
     model = DistributedDataParallel(GPT(CONTEXT, args.width, layers=2, heads=HEADS).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

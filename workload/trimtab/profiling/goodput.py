@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from trimtab import devices
 from trimtab.profiling.timers import record_event
 from trimtab.protocol.ledger import Spent
 
@@ -72,7 +72,7 @@ class GoodputMeter:
         A GPU's counts once it has arrived, and others are skipped meanwhile.
         """
         loss, self._loss = self._loss, None
-        if isinstance(loss, Tensor) and loss.is_cuda:
+        if isinstance(loss, Tensor) and devices.is_gpu(loss.device):
             loss = self._fetch(loss)
         if isinstance(loss, Tensor):
             loss = loss.item() if loss.is_cpu and loss.numel() == 1 else None
@@ -82,7 +82,8 @@ class GoodputMeter:
 
     def _fetch(self, loss: Tensor) -> Tensor | None:
         arrived, event = self._in_transit or (None, None)
-        if torch.cuda.is_current_stream_capturing() or (event and not event.query()):
+        capturing = devices.module(loss.device).is_current_stream_capturing()
+        if capturing or (event and not event.query()):
             return None
         self._in_transit = loss.to("cpu", non_blocking=True), record_event(loss.device)
         return arrived

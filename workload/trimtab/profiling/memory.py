@@ -11,6 +11,7 @@ import time
 
 import torch
 
+from trimtab import devices
 from trimtab.data.resources import FreeResources, resident_bytes
 
 _MOST_GROWTH = 16  # times the largest that has run: a small peak says little
@@ -24,9 +25,9 @@ class MemoryMeter:
 
     def __init__(self, device: torch.device) -> None:
         """Make it before the first step."""
-        self._device, self._cuda = device, device.type == "cuda"
-        self._peak = 0  # the script may reset CUDA's
-        self._resident = 0 if self._cuda else resident_bytes()
+        self._device, self._on_gpu = device, devices.is_gpu(device)
+        self._peak = 0  # the script may reset the GPU's
+        self._resident = 0 if self._on_gpu else resident_bytes()
         self._ceiling, self._ceiling_until = 0, 0.0  # of the resident size
 
     def largest(self, ran: int) -> int:
@@ -34,15 +35,15 @@ class MemoryMeter:
 
         Call between steps.
         """
-        base, room = self._measure_gpu() if self._cuda else self._measure_cpu()
+        base, room = self._measure_gpu() if self._on_gpu else self._measure_cpu()
         if self._peak <= base or room <= 0:
             return ran
         return min(ran + int(ran * room / (self._peak - base)), _MOST_GROWTH * ran)
 
     def _measure_gpu(self) -> tuple[int, float]:
-        stats = torch.cuda.memory_stats(self._device)
+        stats = devices.module(self._device).memory_stats(self._device)
         self._peak = max(self._peak, stats["allocated_bytes.all.peak"])
-        free, _ = torch.cuda.mem_get_info(self._device)
+        free, _ = devices.module(self._device).mem_get_info(self._device)
         usable = free + stats["reserved_bytes.all.current"]
         return stats["allocated_bytes.all.current"], _GPU_SHARE * (usable - self._peak)
 

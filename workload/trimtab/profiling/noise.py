@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trimtab import devices
 from trimtab.profiling.timers import significant
 
 _BUDGET = 0.001  # of the time
@@ -46,7 +47,7 @@ class NoiseScaleEstimator:
         """Return the tensors' squared norm, on their device."""
         began = time.perf_counter()
         square = norms(tensors).double().square().sum()
-        queued = sum(each.nbytes for each in tensors) if square.is_cuda else 0
+        queued = sum(each.nbytes for each in tensors) if devices.is_gpu(square.device) else 0
         self._costs[-1] += time.perf_counter() - began + queued / _DEVICE_BYTES_PER_SECOND
         return square
 

@@ -27,6 +27,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from trimtab import devices
 from trimtab.data.batches import Meter
 from trimtab.profiling.flops import FlopCounter, in_full_precision
 from trimtab.profiling.goodput import GoodputMeter
@@ -96,7 +97,9 @@ class Profiler:
         self._describe, self._timeline = describe, Timeline(device, clock)
         self.stopwatch, self.goodput = Stopwatch(device, clock), GoodputMeter()
         self.tensor_parallel_degree = 1  # so many workers share the FLOPs of the same samples
-        self._device = torch.cuda.get_device_name(device) if self._timeline.cuda else ""
+        self._device = (
+            devices.module(device).get_device_name(device) if self._timeline.on_gpu else ""
+        )
         self._full_precision: bool | None = None
         self._facts: Profile | None = None
         self._profile: Profile | None = None
@@ -117,7 +120,7 @@ class Profiler:
     def active(self) -> bool:
         """Whether marks count just now, so that hooks which make them are worth their cost."""
         timeline = self._timeline
-        detailed = bool(timeline.stretch.events) if timeline.cuda else not self._warm_up
+        detailed = bool(timeline.stretch.events) if timeline.on_gpu else not self._warm_up
         return detailed or self.stopwatch.active
 
     @property
@@ -239,7 +242,7 @@ class Profiler:
 
     def _book_step(self) -> None:
         timeline, seconds = self._timeline, self._timeline.take_step()
-        data, network = self._device_waits if timeline.cuda else _waits(seconds)
+        data, network = self._device_waits if timeline.on_gpu else _waits(seconds)
         samples = self._facts.global_batch_size if self._facts else 0
         step = self._session.step or 0
         redone = step > 0 and (self._session.run, step) <= self._reached
@@ -252,7 +255,7 @@ class Profiler:
         self._latest.append((span.steps, span.samples, span.tokens))
         if span.stretch.events:
             self._unread = span
-        elif not self._timeline.cuda:
+        elif not self._timeline.on_gpu:
             self._splits.append((span.steps, span.split(span.stretch.host)))
         # No trial is waiting for later spans, and an agent reports only once a second.
         if self._spans <= MAX_SPANS or self._timeline.since - self._published >= _PUBLISH_SECONDS:

@@ -3,7 +3,7 @@
 `Timeline` gives every moment of a worker's time to one activity. `Stopwatch` times only its own
 computation, without the waits for data and for peers, so that stragglers stand out.
 
-The host's clock does not say what a CUDA device waited for, so some stretches are also marked with
+The host's clock does not say what a GPU waited for, so some stretches are also marked with
 events: the gap between two is what an activity cost the device, and is nothing if the host did it
 while the device had work queued. Events are read once the device has passed them, so nothing
 synchronises. They are recorded in as many stretches as 0.2% of the time allows.
@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from trimtab import devices
 from trimtab.protocol import TIMED_SPANS, Timing
 
 _EVENT_SECONDS = 15e-6  # to make, record and read one; an allowance, not a measurement
@@ -66,18 +67,18 @@ class Timeline:
     """Adds up the seconds of each activity, for the current stretch and the current step."""
 
     def __init__(self, device: torch.device, clock: Callable[[], float]) -> None:
-        self._device, self._clock, self.cuda = device, clock, device.type == "cuda"
+        self._device, self._clock, self.on_gpu = device, clock, devices.is_gpu(device)
         self.activity, self.since, self.stretch = StepActivity.OTHER, clock(), Stretch()
         self._step = [0.0] * len(StepActivity)
         self._events_allowed_at = 0.0
 
     def enter(self, activity: StepActivity, past: StepActivity | None = None) -> Any:
-        """Switch activity, and return the mark: a time, or on CUDA an event or None."""
+        """Switch activity, and return the mark: a time, or on a GPU an event or None."""
         now, past = self._clock(), self.activity if past is None else past
         self.stretch.host[past] += now - self.since
         self._step[past] += now - self.since
         self.activity, self.since = activity, now
-        if not self.cuda:
+        if not self.on_gpu:
             return now
         if self.stretch.events and (event := record_event(self._device)):
             self.stretch.events.append((past, event))
@@ -90,7 +91,7 @@ class Timeline:
         if ended.events:
             cost = len(ended.events) * _EVENT_SECONDS
             self._events_allowed_at = self.since - sum(ended.host) + cost / _EVENT_BUDGET
-        wanted = events and self.cuda and self.since >= self._events_allowed_at
+        wanted = events and self.on_gpu and self.since >= self._events_allowed_at
         if wanted and (event := record_event(self._device)):
             self.stretch.events.append((self.activity, event))
         return ended
@@ -115,7 +116,7 @@ class Stopwatch:
     """
 
     def __init__(self, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
-        self._device, self._clock, self._cuda = device, clock, device.type == "cuda"
+        self._device, self._clock, self._on_gpu = device, clock, devices.is_gpu(device)
         # Of each: the seconds of computation for a sample, and a step's samples and seconds.
         self._spans: deque[tuple[float, float, float]] = deque(maxlen=TIMED_SPANS)
         self._timing: Timing | None = None
@@ -148,7 +149,7 @@ class Stopwatch:
         started, self._started = self._started, None
         if started is None or not (ended := mark or self._mark()):
             return
-        if self._cuda:
+        if self._on_gpu:
             self._events.append((started, ended))
         else:
             self._seconds += ended - started
@@ -162,7 +163,7 @@ class Stopwatch:
         self._steps += 1
         if self.active:
             self._timed_steps, self._samples = self._timed_steps + 1, self._samples + samples
-            self.active = not self._cuda  # events cost more than a clock: one step in a span
+            self.active = not self._on_gpu  # events cost more than a clock: one step in a span
         if now - self._opened >= _SPAN_SECONDS and all(ended.query() for _, ended in self._events):
             self._close_span(now, now - self._opened)
 
@@ -189,15 +190,16 @@ class Stopwatch:
         )
 
     def _mark(self) -> Any:
-        return record_event(self._device) if self._cuda else self._clock()
+        return record_event(self._device) if self._on_gpu else self._clock()
 
 
 def record_event(device: torch.device) -> Any:
-    """Return a timed CUDA event on the current stream, or None while a graph is captured."""
-    if torch.cuda.is_current_stream_capturing():  # an event in a graph cannot be read
+    """Return a timed event on the current stream, or None while a graph is captured."""
+    gpu = devices.module(device)
+    if gpu.is_current_stream_capturing():  # an event in a graph cannot be read
         return None
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
+    event = gpu.Event(enable_timing=True)
+    event.record(gpu.current_stream(device))
     return event
 
 

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from trimtab import devices
 from trimtab.checkpoint.folder import CheckpointError, Refused
 from trimtab.checkpoint.markers import Markers
 from trimtab.data import sampler
@@ -32,10 +33,10 @@ class DefaultGroup:
     """
 
     def __init__(self) -> None:
-        self.rank, self.world, self._device = 0, 1, "cpu"
+        self.rank, self.world, self._device = 0, 1, devices.CPU
         if dist.is_initialized():
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
-            self._device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+            self._device = _collective_device()
             _outlive_the_model(dist.group.WORLD)
 
     def all_reduce(self, values: Sequence[float]) -> list[float]:
@@ -140,6 +141,14 @@ def planned_world_size(plan: Plan) -> int:
 def uses_fsdp(model: nn.Module) -> bool:
     """Whether the model is under FSDP2, by a method, since the class moved between releases."""
     return any(hasattr(module, "set_requires_gradient_sync") for module in model.modules())
+
+
+def _collective_device() -> torch.device:
+    """Return the CPU if the default group serves it, or else the current GPU."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if "cpu" in kinds:
+        return devices.CPU
+    return torch.device(devices.local_device().type)
 
 
 def _outlive_the_model(group: object) -> None:

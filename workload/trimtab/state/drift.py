@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from trimtab import devices
 from trimtab.errors import Fatal
 
 PERIOD = 4  # steps
@@ -176,6 +177,6 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 @functools.cache
 def _device_kind(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if devices.is_gpu(device):
+        return str(devices.module(device).get_device_name(device))
     return f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

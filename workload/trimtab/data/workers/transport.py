@@ -22,6 +22,7 @@ from typing import Any, BinaryIO
 import torch
 import torch.multiprocessing  # teaches ForkingPickler about tensors
 
+from trimtab import devices
 from trimtab.data.batches import is_plain
 
 _LENGTH = struct.Struct("Q")
@@ -134,7 +135,7 @@ class _BatchPickler(pickle.Pickler):
     def reducer_override(self, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor):
             return NotImplemented
-        if tensor.is_cuda:
+        if devices.is_gpu(tensor.device):
             raise TypeError("a loader worker cannot send a tensor that is on a GPU")
         if not is_plain(tensor) or not tensor.numel():
             return NotImplemented

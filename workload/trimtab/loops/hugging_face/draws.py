@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from trimtab import devices
 from trimtab.data import generators
 from trimtab.patching import replaced, wrapped
 
@@ -77,17 +78,16 @@ class RankGenerators:
         """Save the states in the files that the plain Trainer writes at full size."""
         for rank in self._hosted:
             with self.of(rank):
-                if self._device.type == "cuda":  # the file has a state for each of the pod's GPUs
-                    state = torch.cuda.get_rng_state(self._device)
-                    torch.cuda.set_rng_state(state, _local(rank))
+                if devices.is_gpu(self._device):  # the file has a state for each of the pod's GPUs
+                    _copy_state(self._device, _gpu_of(rank))
                 self._call_as_rank(rank, "_save_rng_state", folder)
 
     def _load(self, folder: str | None) -> None:
         for rank in self._hosted:
             with self.of(rank):
                 self._call_as_rank(rank, "_load_rng_state", folder)
-                if self._device.type == "cuda":
-                    torch.cuda.set_rng_state(torch.cuda.get_rng_state(_local(rank)), self._device)
+                if devices.is_gpu(self._device):
+                    _copy_state(_gpu_of(rank), self._device)
 
     def _call_as_rank(self, rank: int, method: str, folder: str | None) -> None:
         mode = self._trainer.args.parallel_mode
@@ -96,5 +96,10 @@ class RankGenerators:
         stock(SimpleNamespace(args=args), folder)
 
 
-def _local(rank: int) -> int:
-    return rank % int(os.environ.get("LOCAL_WORLD_SIZE", 1)) % torch.cuda.device_count()
+def _gpu_of(rank: int) -> torch.device:
+    gpus = devices.gpus()
+    return gpus[rank % int(os.environ.get("LOCAL_WORLD_SIZE", 1)) % len(gpus)]
+
+
+def _copy_state(source: torch.device, target: torch.device) -> None:
+    devices.generator(target).set_state(devices.generator(source).get_state())

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trimtab import devices
 from trimtab.data.batches import tensors
 from trimtab.profiling.noise import NoiseScaleEstimator
 from trimtab.profiling.profiler import Profiler, around_reduction
@@ -130,7 +131,9 @@ class NoiseProbe:
         if self._weights and len(self._squares) == 2 and self._passes == self._weights[2]:
             squares = torch.stack(self._squares)
             copy = squares.to("cpu", non_blocking=True)
-            done = torch.cuda.current_stream().record_event() if squares.is_cuda else None
+            device, done = squares.device, None
+            if devices.is_gpu(device):
+                done = devices.module(device).current_stream(device).record_event()
             self._copying = copy, done, self._weights
         self._weights = None
 
