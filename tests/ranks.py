@@ -42,6 +42,7 @@ def _main(rank, world, port, process_group, function, arguments):
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         TORCHELASTIC_USE_AGENT_STORE="True",
+        TORCHELASTIC_RESTART_COUNT="0",
         GLOO_SOCKET_IFNAME="lo",
     )
     torch.set_num_threads(1)

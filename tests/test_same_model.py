@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
 import trimtab
 from tests.checkpoint.samples import Box
+from tests.oldest import fully_shard, needs_muon
 from tests.ranks import launch, rank
 from trimtab.errors import Fatal
 from trimtab.loops.managed import feed
@@ -335,6 +335,7 @@ def shard_with_two_optimizers():
         run_with(2, choose=lambda both: both[0], summed=lambda *_: False)
 
 
+@needs_muon
 def test_shards_are_out_of_reach_of_edits_and_other_optimizers():
     assert launch(2, shard_with_two_optimizers) == [0] * 2
 

@@ -22,8 +22,10 @@ from pathlib import Path
 import psutil
 
 from trimtab import protocol
-from trimtab_operator.api.base import API_VERSION
-from trimtab_operator.api.status import Status
+
+if sys.version_info >= (3, 11):  # noqa: UP036 - the oldest Python has no operator, and no `Run`
+    from trimtab_operator.api.base import API_VERSION
+    from trimtab_operator.api.status import Status
 
 BIN = Path(sys.executable).parent
 TIMEOUT_SECONDS = 300

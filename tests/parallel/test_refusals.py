@@ -6,6 +6,7 @@ from torch import nn
 
 import trimtab
 from tests.loops.elastic import recipe
+from tests.oldest import needs_muon
 from tests.parallel import models
 from trimtab import Split, VocabularySplit
 from trimtab.parallel.tensor.sharding import Sharding
@@ -70,9 +71,10 @@ def test_a_degree_above_the_heads():
         join(models.build("gpt2"), size=6)
 
 
-@pytest.mark.parametrize(
-    "optimizer", [torch.optim.Adafactor, torch.optim.Muon, torch.optim.LBFGS, Normalised]
-)
+MUON = pytest.param(getattr(torch.optim, "Muon", None), marks=needs_muon)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adafactor, MUON, torch.optim.LBFGS, Normalised])
 def test_optimizers_that_are_not_elementwise(optimizer):
     with pytest.raises(ValueError, match=f"{optimizer.__name__} cannot be shown .* AdamW"):
         join(recipe.Model(), optimizer, splits=recipe.SPLITS)

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import trimtab
+from tests.oldest import fully_shard
 from tests.ranks import rank
 from trimtab.data.loader import Loader
 from trimtab.protocol import Knobs, Plan

@@ -6,6 +6,7 @@ survive the loss of a peer and form a new group.
 - `communicator`: the interface, and a thread that runs collectives in the background.
 - `gloo`, `nccl`: the two backends.
 - `forming`: make a communicator and connect its ranks through a store.
+- `store`: host a TCPStore on a reserved port.
 - `collectives`: all-gather and all-to-all for integers, bytes and lists of tensors.
 - `sockets`: find and shut down the TCP connections that torch opened.
 

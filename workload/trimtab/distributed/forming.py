@@ -22,6 +22,7 @@ from trimtab.distributed import sockets
 from trimtab.distributed.communicator import Communicator, Interrupted
 from trimtab.distributed.gloo import GlooCommunicator
 from trimtab.distributed.nccl import NcclCommunicator
+from trimtab.distributed.store import host_on
 from trimtab.pod import ports
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,7 @@ def new_group(rank: int, size: int, device: torch.device, timeout: timedelta) ->
 
 def host_store(address: str) -> dist.TCPStore:
     """Start a TCPStore server on a free port of `address`."""
-    listener = ports.reserve(address)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    return host_on(ports.reserve(address), address)
 
 
 def store_from_environment(rank: int) -> dist.Store:

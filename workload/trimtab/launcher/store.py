@@ -23,15 +23,9 @@ def listen(plan: Plan) -> socket.socket:
 
 def serve(listener: socket.socket, plan: Plan) -> None:
     """Host the store until every pod has called `leave`."""
-    from torch.distributed import TCPStore
+    from trimtab.distributed.store import host_on
 
-    store = TCPStore(
-        plan.store_host,
-        plan.store_port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    store = host_on(listener, plan.store_host)
     while store.add(_FINISHED, 0) < len(plan.pods):
         time.sleep(_POLL_SECONDS)
 
