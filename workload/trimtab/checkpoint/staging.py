@@ -82,7 +82,10 @@ class HostBuffer:
         needed = sum(_padded(piece.tensor) for _, piece in boxes)
         if needed > len(self._memory):
             self._memory = self._memory.new_empty(0)  # so that two never exist at once
-            self._memory = self._memory.new_empty(needed, pin_memory=bool(gpus))
+            if gpus:
+                self._memory = devices.pinned_bytes(needed, next(iter(gpus)))
+            else:
+                self._memory = self._memory.new_empty(needed)
         staged, position = [], 0
         for name, piece in boxes:
             source = piece.tensor
