@@ -84,9 +84,15 @@ def test_a_job_that_is_still_retrying_is_not_told_to_submit_again():
     [
         ("OSError: [Errno 28] No space left on device", "Make room"),
         ("torch.OutOfMemoryError: CUDA out of memory.", "Use less GPU memory"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "Use less GPU memory"),
+        ("NCCL error, unhandled cuda error: Cuda failure 2 'out of memory'", "Use less GPU memory"),
+        ("NCCL error: Error while creating shared memory segment /dev/shm/nccl-a", "Give the pods"),
+        ("NCCL error, invalid usage: Duplicate GPU detected : rank 0", "Give each worker a GPU"),
+        ("RuntimeError: CUDA error: no kernel image is available", "Use an image"),
+        ("RuntimeError: CUDA error: device-side assert triggered", "Find the kernel"),
     ],
 )
-def test_a_lack_of_room_is_no_error_in_the_script(summary, expected):
+def test_a_known_error_has_its_own_remedy(summary, expected):
     world = running(remediation={"maxRetries": 0})
     world.crash(0, summary=summary)
     assert advice(world.settle()).startswith(expected)

@@ -187,6 +187,16 @@ def test_a_trial_that_crashes_the_job_is_undone_for_good_and_costs_no_retry(erro
     assert 32 not in sizes
 
 
+@pytest.mark.parametrize(
+    "error",
+    ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "NCCL error: Failed to CUDA calloc 1024 bytes"],
+)
+def test_a_gpu_librarys_failed_allocation_is_a_lack_of_memory(error):
+    world = on_trial()
+    world.crash(0, summary=error)
+    assert "OutOfMemory" in [each.reason for each in world.settle().decisions("RollBack")]
+
+
 def test_a_kill_during_a_trial_counts_as_any_other():
     world = on_trial()
     world.crash(0, Cause.SIGNAL, "killed by SIGKILL")

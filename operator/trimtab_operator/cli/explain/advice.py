@@ -85,10 +85,17 @@ _ERRORS = {
     "left. Make that step safe to repeat, as with `mkdir -p` or `[ -d DIR ] || git clone`.",
     "^the command exited with 0": "See where the command stopped, with `{logs}`.",
     "peers still needed it": "Have all ranks make the same collectives, and stop at one step.",
+    "shared memory segment /dev/shm/nccl": "Give the pods a larger /dev/shm.",
     "No space left on device|Disk quota exceeded|checkpoint.path is full": "Make room on the disk "
     "that is full, or give the job a larger one.",
-    "(CUDA|HIP) out of memory": "Use less GPU memory, as with a smaller micro-batch or activation "
-    "checkpointing.",
+    "(CUDA|HIP|Cuda).*out of memory|_ALLOC(ATION)?_FAILED|Failed to CUDA [cm]alloc": "Use less GPU "
+    "memory, as with a smaller micro-batch or activation checkpointing.",
+    "Duplicate GPU detected|invalid device ordinal": "Give each worker a GPU of its own: choose it "
+    "by LOCAL_RANK, and start no more workers than the pod has GPUs.",
+    "no kernel image is available|invalid device function|driver version is insufficient": "Use an "
+    "image whose torch is built for these GPUs and their driver.",
+    "device-side assert|illegal memory access|misaligned address": "Find the kernel at fault, with "
+    "CUDA_LAUNCH_BLOCKING=1. An index out of range is the usual cause.",
 }
 _TO_SEE_MORE = (
     "To see the bottleneck and the goodput, and to have the job tuned, call trimtab.manage in your "

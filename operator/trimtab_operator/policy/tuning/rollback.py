@@ -13,7 +13,11 @@ from trimtab_operator.policy.context import ReconcileContext
 from trimtab_operator.policy.snapshot import Reason
 from trimtab_operator.policy.tuning import knobs, measurements, trials
 
-_OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|can't allocate memory", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemory|out of memory|can't allocate memory"
+    r"|_ALLOC(ATION)?_FAILED|Failed to CUDA [cm]alloc",
+    re.IGNORECASE,
+)
 _MAX_FAILED = 32
 _COUPLED = "SamplesMayBeCoupled"
 

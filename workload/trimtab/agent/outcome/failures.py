@@ -6,6 +6,7 @@ import re
 import signal
 import time
 
+from trimtab.agent.outcome import gpu_errors
 from trimtab.pod import ipc
 from trimtab.protocol import Cause, Failure
 
@@ -20,12 +21,10 @@ _PEER = re.compile(
     r"|gloo.*op\.preamble\.length"  # it is in another collective, as one that is leaving may be
     r"|RuntimeError: .*Connection (closed|reset) by peer"
     r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
-    r"|collective operation timeout|NCCL communicator was aborted",
+    r"|collective operation timeout|NCCL communicator was aborted"
+    r"|ncclSystemError(?s:.*?)(Connection (refused|reset|closed|timed out)|connection abort"
+    r"|No route to host|Network is unreachable|Broken pipe)",
     re.IGNORECASE,
-)
-_DEVICE = re.compile(
-    r"(CUDA|HIP) error(?!: (device-side assert|out of memory))"
-    r"|CUBLAS_STATUS|CUDNN_STATUS|NCCL error|ECC error"
 )
 _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)$", re.MULTILINE)
 
@@ -35,6 +34,7 @@ def from_exception(rank: int | None, summary: str, traceback: str) -> Failure:
     # A syntax error's message starts with the offending source.
     named = _EXCEPTION_LINE.search(summary) if summary.startswith(" ") else None
     line = named[1] if named else summary.strip().partition("\n")[0]
+    line = gpu_errors.with_detail(line, summary)
     return Failure(_cause(summary), line[:_SUMMARY_CHARS], traceback, rank, time.time())
 
 
@@ -48,16 +48,16 @@ def from_exit(rank: int | None, code: int, stderr: str) -> Failure:
     """Describe an exit code, negative for a signal, with the last error in the process's output."""
     if code >= 0:
         last_error = next(reversed(_EXCEPTION_LINE.findall(stderr)), "")
+        last_error = gpu_errors.with_detail(last_error, stderr)
         last_line = stderr.strip().rpartition("\n")[2]
         cause = _cause(last_error)
         summary = f"exit code {code}: {last_error or last_line}".removesuffix(": ")
     else:
-        # NCCL's watchdog answers a lost peer with abort().
-        echo = code == -signal.SIGABRT and _PEER.search(stderr)
-        cause = Cause.PEER if echo else Cause.SIGNAL
         uncaught = stderr.rpartition("  what():  ")[2] if "  what():  " in stderr else ""  # in C++
         name = _SIGNAL_NAMES.get(-code, f"signal {-code}")
-        summary = ": ".join([f"killed by {name}", *uncaught.splitlines()[:1]])
+        line = gpu_errors.with_detail(uncaught.partition("\n")[0], uncaught)
+        summary = f"killed by {name}: {line}".removesuffix(": ")
+        cause = _cause_of_abort(uncaught, stderr) if code == -signal.SIGABRT else Cause.SIGNAL
     return Failure(cause, summary[:_SUMMARY_CHARS], stderr, rank, time.time())
 
 
@@ -92,6 +92,15 @@ def from_stop(pid: int, rank: int | None, name: str = "python") -> Failure:
 
 
 def _cause(message: str) -> Cause:
-    if _PEER.search(message):
+    if gpu_errors.is_fault(message):
+        return Cause.DEVICE
+    return Cause.PEER if _PEER.search(message) else Cause.ERROR
+
+
+def _cause_of_abort(uncaught: str, stderr: str) -> Cause:
+    """torch's NCCL watchdog answers a lost peer with abort(), and any error of the GPU too."""
+    if gpu_errors.is_fault(uncaught):
+        return Cause.DEVICE
+    if _PEER.search(stderr):
         return Cause.PEER
-    return Cause.DEVICE if _DEVICE.search(message) else Cause.ERROR
+    return Cause.ERROR if gpu_errors.is_gpu_error(uncaught) else Cause.SIGNAL
