@@ -188,7 +188,14 @@ def test_no_limit_changes_before_the_ledger_is_written(node):
 @only_amd
 @pytest.mark.parametrize(
     ("state", "notice"),
-    [({"partition": "SPX"}, BOOST), ({"partition": "CPX"}, FAILED), ({"blank": True}, FAILED)],
+    [
+        ({"partition": "SPX"}, BOOST),
+        ({"partition": "CPX"}, FAILED),
+        ({"blank": True}, FAILED),
+        ({"unread": ["default_power_cap"]}, FAILED),
+        ({"unread": ["power_cap"]}, FAILED),
+        ({"unread": ["min_power_cap"]}, BOOST),
+    ],
 )
 def test_an_amd_gpu_must_be_whole_and_know_its_range(node, state, notice):
     node.change(0, **state)

@@ -18,7 +18,9 @@ from trimtab_operator.policy.power.budget import PowerLimits
 
 _MICRO = 1000  # microwatts in a milliwatt
 _AMD_SENSOR = 0
-_AMD_BLANK = 0xFFFFFFFF  # this or more stands for a figure that the driver does not have
+# This or more stands for a figure that the driver does not have. So does 0, except as a minimum:
+# the call succeeds if it could read any of its figures, and leaves the others at 0.
+_AMD_BLANK = 0xFFFFFFFF
 _AMD_NOT_SUPPORTED = 2
 
 
@@ -108,23 +110,28 @@ def _amd_gpu(smi: Any, handle: Any) -> PowerDevice:
 
     @_as_gpu_error(smi.AmdSmiException, address)
     def read() -> int:
-        return int(smi.amdsmi_get_power_cap_info(handle)["power_cap"]) // _MICRO
+        return _amd_limits(smi.amdsmi_get_power_cap_info(handle), address).current
 
     @_as_gpu_error(smi.AmdSmiException, address)
     def write(milliwatts: int) -> None:
         smi.amdsmi_set_power_cap(handle, _AMD_SENSOR, milliwatts * _MICRO)
 
-    info = smi.amdsmi_get_power_cap_info(handle)
-    caps = [info[f"{kind}power_cap"] for kind in ("", "default_", "min_", "max_")]
-    if not all(isinstance(cap, int) and cap < _AMD_BLANK for cap in caps):
-        raise GpuError(f"{address} does not know its limits")
+    limits = _amd_limits(smi.amdsmi_get_power_cap_info(handle), address)
     if _is_partitioned(smi, handle):
         raise GpuError(f"{address} shares its limit with partitions that others may hold")
-    limits = PowerLimits(*(cap // _MICRO for cap in caps))
     # Its UUID as AMD SMI, HIP and torch each give it.
     hips = smi.amdsmi_get_gpu_enumeration_info(handle)["hip_uuid"]
     names = frozenset({smi.amdsmi_get_gpu_device_uuid(handle), hips, torch_uuid(hips)})
     return PowerDevice(address, names, limits, read, write)
+
+
+def _amd_limits(info: dict[str, Any], address: str) -> PowerLimits:
+    caps = [info[f"{kind}power_cap"] for kind in ("", "default_", "min_", "max_")]
+    if all(isinstance(cap, int) and cap < _AMD_BLANK for cap in caps):
+        limits = PowerLimits(*(cap // _MICRO for cap in caps))
+        if limits.current and limits.default and limits.maximum:
+            return limits
+    raise GpuError(f"{address} does not know its limits")
 
 
 def _is_partitioned(smi: Any, handle: Any) -> bool:

@@ -80,6 +80,16 @@ def test_blanks_are_unknown(gpus, tmp_path, blank):
     assert gpu.read() == GpuReading(GpuMetrics(name_of(0), MODEL))
 
 
+@pytest.mark.parametrize("blank", ["N/A", 0xFFFFFFFF, 2**64 - 1])
+def test_a_blank_counter_does_not_say_that_the_gpu_is_cool(gpus, tmp_path, blank):
+    gpus[0]["gpu_asic_info"] = {"market_name": "N/A"}
+    [gpu] = amd.find(1, (), tmp_path)
+    for ticks in (1000, 2000):
+        gpus[0]["violation_status"] = {"acc_counter": ticks, "acc_hbm_thrm": blank}
+        reading = gpu.read().gpu
+    assert (reading.throttled, reading.model) == (None, "")
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [

@@ -71,13 +71,14 @@ def amdsmi_get_gpu_compute_partition(processor_handle):
 
 def amdsmi_get_power_cap_info(processor_handle):
     gpu = _gpu(processor_handle)
-    return {
+    caps = {
         "power_cap": gpu["limit"] * 1000,
         "default_power_cap": gpu["default"] * 1000,
         "dpm_cap": 0,
         "min_power_cap": gpu["minimum"] * 1000,
         "max_power_cap": 2**64 - 1 if gpu.get("blank") else gpu["maximum"] * 1000,
     }
+    return caps | dict.fromkeys(gpu.get("unread", ()), 0)
 
 
 def amdsmi_set_power_cap(processor_handle, sensor_ind, cap):

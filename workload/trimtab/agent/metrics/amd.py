@@ -13,6 +13,7 @@ from trimtab.protocol.metrics import GpuMetrics, torch_uuid
 
 _UNAVAILABLE = (2, 3, 10)  # not supported, not yet implemented, no permission
 _MOST = 0xFFFE  # of a 16-bit field, where only some calls turn the next value into "N/A"
+_BLANKS = 2**32 - 1, 2**64 - 1  # of the firmware's 32-bit counters, and of the library's own
 # Heat, in its four forms. The power cap ("ppt_pwr") is normal at full load.
 _SLOWED = ("acc_prochot_thrm", "acc_socket_thrm", "acc_vr_thrm", "acc_hbm_thrm")
 
@@ -27,7 +28,8 @@ class AmdGpu:
         self.names = self.get("gpu_enumeration_info") or {}
         self.hip_uuid: str = self.names.get("hip_uuid", "")
         self.uuid = torch_uuid(self.hip_uuid)
-        self.model: str = (self.get("gpu_asic_info") or {}).get("market_name", "")
+        model = (self.get("gpu_asic_info") or {}).get("market_name", "")
+        self.model: str = "" if model == "N/A" else model
 
     def get(self, name: str, *arguments: Any) -> Any:
         """Return the result of `amdsmi_get_<name>`, or None. No error says that a GPU is lost."""
@@ -59,7 +61,9 @@ class AmdGpu:
 
         def growth(name: str) -> int | None:
             old, new = before.get(name), self._violations.get(name)
-            return new - old if isinstance(old, int) and isinstance(new, int) else None
+            if not (isinstance(old, int) and isinstance(new, int)):
+                return None
+            return None if old in _BLANKS or new in _BLANKS else new - old
 
         shares = [share(growth(name), growth("acc_counter")) for name in _SLOWED]
         return max((each for each in shares if each is not None), default=None)
