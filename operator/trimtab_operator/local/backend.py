@@ -17,7 +17,8 @@ from trimtab_operator.controller.agent_server import Identity
 from trimtab_operator.controller.backend import BackendError
 from trimtab_operator.controller.reconciler import Reconciler
 from trimtab_operator.local import folder
-from trimtab_operator.local.pod import LOOPBACK, NODE, LocalPod
+from trimtab_operator.local.gpus import GpuShares
+from trimtab_operator.local.pod import LOOPBACK, NODE, LocalPod, environment
 from trimtab_operator.policy.actions import Action, CreatePod, DeletePod
 from trimtab_operator.policy.snapshot import NodeView, Snapshot
 
@@ -51,6 +52,7 @@ class LocalBackend:
         self._job, self._out, self._scratch, self._observer = job, out, scratch, observer
         self._pods: dict[str, LocalPod] = {}
         self._identities: dict[str, Identity] = {}  # by token
+        self._gpus = GpuShares(job.spec, environment(job.spec))
         self._interrupts = 0
 
     async def run(self) -> Status:
@@ -108,8 +110,10 @@ class LocalBackend:
         config = agent_launch.agent_config(
             job, LOOPBACK, self._port, str(token_file), str(self._scratch)
         )
+        running = {each for each, pod in self._pods.items() if not pod.view.exited}
+        gpus = self._gpus.assign(name, running)
         self._pods[name] = LocalPod(name, job.spec, self._observer.on_output, self._wake)
-        await self._pods[name].start(config, self._out / folder.LOGS / f"{name}.log")
+        await self._pods[name].start(config, self._out / folder.LOGS / f"{name}.log", gpus)
 
     def _wake(self) -> None:
         self._reconciler.wake(self._job.metadata.uid)

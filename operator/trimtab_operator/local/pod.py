@@ -45,9 +45,15 @@ class LocalPod:
         now = time.time()
         self.view = PodView(name, now, spec.revision, NODE, now, LOOPBACK)
 
-    async def start(self, agent_config: str, log: Path) -> None:
-        """Start the agent, and append its output to `log`. A failure shows in `view`."""
-        command, variables = _command_and_environment(self._spec)
+    async def start(self, agent_config: str, log: Path, gpus: Mapping[str, str]) -> None:
+        """Start the agent, and append its output to `log`. A failure shows in `view`.
+
+        `gpus` has the variables that choose its GPUs.
+        """
+        command, variables = (
+            _command(self._spec),
+            {**environment(self._spec, self.view.name), **gpus},
+        )
         variables |= {
             protocol.CONFIG_VARIABLE: agent_config,
             protocol.POD_VARIABLE: self.view.name,
@@ -127,19 +133,29 @@ class LocalPod:
         self._on_change()
 
 
-def _command_and_environment(spec: Spec) -> tuple[list[str], dict[str, str]]:
+def environment(spec: Spec, pod: str = "") -> dict[str, str]:
+    """Return a pod's variables: the template's, over this process's, over some defaults."""
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+    defaults |= {"NCCL_HOSTID": pod, "NCCL_IB_DISABLE": "1"}
+    if spec.nodes > 1:  # the nodes share this machine's cores
+        defaults["OMP_NUM_THREADS"] = "1"
+    return defaults | dict(os.environ) | _declared(spec)
+
+
+def _command(spec: Spec) -> list[str]:
+    command = agent_launch.agent_command(spec, os.path.dirname(protocol.__path__[0]))
+    return [_expand(word, _declared(spec)) for word in command]
+
+
+def _declared(spec: Spec) -> dict[str, str]:
     declared: dict[str, str] = {}
     for entry in spec.trainer.get("env") or []:
         if "valueFrom" not in entry:
             declared[entry["name"]] = _expand(entry.get("value") or "", declared)
         elif entry["name"] in os.environ:
             declared[entry["name"]] = os.environ[entry["name"]]
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if spec.nodes > 1:  # the nodes share this machine's cores
-        defaults["OMP_NUM_THREADS"] = "1"
-    command = agent_launch.agent_command(spec, os.path.dirname(protocol.__path__[0]))
-    variables = defaults | dict(os.environ) | declared
-    return [_expand(word, declared) for word in command], variables
+    return declared
 
 
 def _expand(text: str, variables: Mapping[str, str]) -> str:

@@ -18,7 +18,7 @@ from trimtab_operator.api.status import Phase, Status
 from trimtab_operator.cli.commands.run import report_outcome
 from trimtab_operator.cli.demo_display import DemoDisplay
 from trimtab_operator.cli.output import CliError, require_module
-from trimtab_operator.local import backend
+from trimtab_operator.local import backend, gpus
 
 _REPLICAS, _TENSOR_PARALLEL_SIZE = 2, 2
 _VICTIM_RANK = 0  # it also hosts the rendezvous store
@@ -37,6 +37,9 @@ def demo(
     out: Annotated[
         Path | None, typer.Option(help="Keep logs, checkpoints and the report here.")
     ] = None,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Train on this machine's GPUs. One is enough.")
+    ] = False,
 ) -> None:
     """Train a small GPT on this machine; watch it get tuned, lose a worker, and reshard."""
     from trimtab_operator.cli.report.page import render  # other commands are spared its templates
@@ -47,12 +50,14 @@ def demo(
         raise CliError(f"{data} is too short to train on: under {_MIN_TEXT_BYTES} bytes")
     if out and (out / "checkpoints").exists():
         raise CliError(f"{out} holds an earlier run; choose another folder")
+    if gpu and not gpus.count(sys.executable, os.environ):
+        raise CliError("torch sees no GPU on this machine; leave out --gpu")
     display = DemoDisplay(steps)
     with tempfile.TemporaryDirectory(prefix="trimtab-demo-") as scratch, display:
         folder = (out or Path(scratch)).absolute()
         display.event("fault", f"simulated storage takes {_LATENCY_SECONDS}s for each sample")
         injector = _FaultInjector(display, kill_step=steps * 2 // 5)
-        job = _demo_job(folder / "checkpoints", data, steps)
+        job = _demo_job(folder / "checkpoints", data, steps, gpu)
         job.status = status = backend.run(job, folder, injector)
     if status.phase is Phase.SUCCEEDED:
         display.summarise(status.goodput)
@@ -80,14 +85,16 @@ def _write_new(page: str, stem: Path) -> Path:
         path = Path(f"{stem}-{next(numbers)}.html")
 
 
-def _demo_job(checkpoints: Path, data: Path | None, steps: int) -> TrainingJob:
+def _demo_job(checkpoints: Path, data: Path | None, steps: int, gpu: bool) -> TrainingJob:
     command = [sys.executable, "-m", "trimtab.examples.gpt_elastic"]
     command += [f"--steps={steps}", f"--latency={_LATENCY_SECONDS}"]
     command += [f"--data={data.absolute()}"] if data else []
+    command += ["--share-gpus"] if gpu else []
+    hidden = [{"name": f"{name}_VISIBLE_DEVICES", "value": ""} for name in ("CUDA", "HIP")]
     container = {
         "name": "trainer",
         "command": [word.replace("$", "$$") for word in command],
-        "env": [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}],  # the nodes would share one GPU
+        "env": [] if gpu else hidden,
     }
     spec = Spec(
         nodes=_REPLICAS,
