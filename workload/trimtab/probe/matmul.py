@@ -45,11 +45,13 @@ def _print_json(**fields: object) -> None:
 
 
 def main(count: int) -> None:
-    for index in range(min(count, torch.cuda.device_count())):
-        model = torch.cuda.get_device_name(index)
+    kind = torch.device(torch._C._get_accelerator()).type
+    gpu = torch.get_device_module(kind)
+    for index in range(0 if kind == "cpu" else min(count, gpu.device_count())):
+        model = gpu.get_device_name(index)
         _print_json(index=index, model=model)
         try:
-            flops, wrong = multiply(torch.device("cuda", index))
+            flops, wrong = multiply(torch.device(kind, index))
         except RuntimeError as error:
             _print_json(index=index, model=model, error=str(error).partition("\n")[0] or "an error")
         else:

@@ -32,11 +32,11 @@ class DefaultGroup:
     Every rank must make the same calls, in the same order.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model_device: torch.device = devices.CPU) -> None:
         self.rank, self.world, self._device = 0, 1, devices.CPU
         if dist.is_initialized():
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
-            self._device = _collective_device()
+            self._device = _collective_device(model_device)
             _outlive_the_model(dist.group.WORLD)
 
     def all_reduce(self, values: Sequence[float]) -> list[float]:
@@ -143,12 +143,27 @@ def uses_fsdp(model: nn.Module) -> bool:
     return any(hasattr(module, "set_requires_gradient_sync") for module in model.modules())
 
 
-def _collective_device() -> torch.device:
-    """Return the CPU if the default group serves it, or else the current GPU."""
+def compute_device(model: nn.Module) -> torch.device:
+    """Return where a model's passes run. FSDP2 may keep its parameters on the CPU in between."""
+    first = next(model.parameters())
+    if isinstance(first, DTensor) and first.device.type != first.device_mesh.device_type:
+        return _current(first.device_mesh.device_type)
+    return first.device
+
+
+def _collective_device(model_device: torch.device) -> torch.device:
+    """Return the CPU if the default group serves it, or else this rank's GPU.
+
+    That is the model's. A script need not make it current, and all ranks would then take GPU 0.
+    """
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
     if "cpu" in kinds:
         return devices.CPU
-    return torch.device(devices.local_device().type)
+    return model_device if model_device.type in kinds else _current(kinds[0])
+
+
+def _current(kind: str) -> torch.device:
+    return torch.device(kind, devices.module(torch.device(kind)).current_device())
 
 
 def _outlive_the_model(group: object) -> None:

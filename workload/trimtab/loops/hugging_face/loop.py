@@ -55,7 +55,8 @@ class TrainerLoop:
     """One call of `train`. All that it changes in the Trainer lasts as long as `stack`."""
 
     def __init__(self, trainer: Any, stack: contextlib.ExitStack, asked: ResumeRequest) -> None:
-        self._trainer, self._stack, self._peers = trainer, stack, DefaultGroup()
+        self._trainer, self._stack = trainer, stack
+        self._peers = DefaultGroup(trainer.args.device)
         if (launched := int(os.environ.get("WORLD_SIZE", 1))) != trainer.args.world_size:
             raise RuntimeError(
                 f"{launched} ranks were started, but the Trainer sees {trainer.args.world_size}; "

@@ -31,7 +31,12 @@ from trimtab.profiling.timers import StepActivity
 from trimtab.protocol.capabilities import MANAGED_LOOP
 from trimtab.protocol.tuning import Profile
 from trimtab.runtime import steps
-from trimtab.runtime.default_group import DefaultGroup, planned_world_size, uses_fsdp
+from trimtab.runtime.default_group import (
+    DefaultGroup,
+    compute_device,
+    planned_world_size,
+    uses_fsdp,
+)
 from trimtab.runtime.loop_exit import ExitKind
 from trimtab.runtime.settings import TunableSettings
 from trimtab.runtime.step_boundary import SIGTERM_EXIT_CODE, StepBoundary, Vote, take_fingerprint
@@ -72,7 +77,8 @@ def manage(
     `micro_batch_size`. At another size they move whole, unless `independent_samples` says that the
     loss is a mean over samples that do not affect each other.
     """
-    peers = DefaultGroup()
+    device = compute_device(model)
+    peers = DefaultGroup(device)
     peers.require_data_parallel(model)
     loader = Loader(
         dataset,
@@ -81,7 +87,7 @@ def manage(
         shuffle=shuffle,
         seed=seed,
         num_workers=num_workers,
-        device=next(model.parameters()).device,
+        device=device,
         tunable=supervised(),
     )
     cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
