@@ -8,7 +8,7 @@ from tests.policy.elastic_world import training
 from tests.policy.queue_world import QueueWorld
 from tests.policy.world import DELETED, running
 from tests.seeded import fuzzing
-from trimtab.protocol import Cause, Pace, Saves, Stage, State
+from trimtab.protocol import BrokenGroup, Cause, Pace, Saves, Stage, State
 from trimtab.protocol.capabilities import Capabilities, Level
 from trimtab_operator.api.job import CHECKPOINT_ANNOTATION
 from trimtab_operator.policy.snapshot import NodeView
@@ -160,6 +160,30 @@ def test_a_late_worker_is_dropped_only_when_others_wait_for_it(paces, mode, left
     world.decide()
     assert world.members == pods[-left:]
     assert (world.plan.number == old.number) == (left == 3)
+
+
+@pytest.mark.parametrize(
+    ("others", "deliberate", "age", "reason", "retries"),
+    [
+        (Pace.WAITING, False, 0, "ConnectionLost", 1),  # NCCL tells them nothing
+        (Pace.STUCK, False, 0, "ConnectionLost", 1),
+        (Pace.FINE, True, 0, "StepRedone", 0),
+        (Pace.FINE, False, 0, None, 0),  # their node may have died just now
+        (Pace.WAITING, True, 1, None, 0),
+    ],
+)
+def test_a_group_that_one_worker_has_lost_is_formed_again(others, deliberate, age, reason, retries):
+    world = training()
+    old, pod = world.plan, world.members[0]
+    world.everyone(pace=others)
+    world.worker(pod, pace=Pace.STUCK)
+    world.report(pod, broken_group=BrokenGroup(old.number - age, "no interface eth9", deliberate))
+    world.decide()
+    assert (world.plan.number > old.number, world.status.retries) == (bool(reason), retries)
+    if reason:
+        decision = world.status.decisions[-1]
+        assert abandons(world, old) and decision.reason == reason
+        assert "no interface eth9" in decision.message
 
 
 @pytest.mark.parametrize(("cut_off", "lost"), [([2], 2), ([1, 2], 0)])

@@ -21,6 +21,7 @@ from trimtab.pod import processes
 from trimtab.pod.ipc import Heartbeat, LateJoinBlocked, Send
 from trimtab.protocol import (
     MAX_TIMINGS,
+    BrokenGroup,
     Cause,
     Failure,
     Milestone,
@@ -42,6 +43,7 @@ _LONGEST_BACKOFF_SECONDS = 30.0
 _STRAY_SIGTERM_SECONDS = 1.0
 _STOPPED_SECONDS = 0.5  # losing a worker is cheap here, so a stopped one gets little time
 _STEP_HISTORY = 200
+_CAUSE_CHARS = 300  # the last ones, where NCCL puts the cause of its error
 _PROBATION_SECONDS = 300.0  # a worker that lives this long clears its slot's record of crashes
 
 
@@ -260,6 +262,7 @@ class WorkerTable:
             failure=report.failure or max(known, key=lambda each: each.time, default=None),
             saves=next((each.saves for each in self._heartbeats() if each.saves), None),
             kept_out_by=max((slot.kept_out_by for slot in self._slots.values()), default=""),
+            broken_group=self._broken_group(),
             run=self._run,
             step=self._step,
             quiet_seconds=idle if overdue else 0.0,
@@ -270,6 +273,14 @@ class WorkerTable:
             profile=profile,
             profile_mark=self._profile_mark,
         )
+
+    def _broken_group(self) -> BrokenGroup | None:
+        """Return a worker's account of why the current group broke, in one short line."""
+        accounts = (each.broken_group for each in self._heartbeats())
+        current = [each for each in accounts if each and each.plan == self.plan.number]
+        if not (found := max(current, key=lambda each: each.deliberate, default=None)):
+            return None
+        return dataclasses.replace(found, cause=" ".join(found.cause.split())[-_CAUSE_CHARS:])
 
     def _with_milestone(self, report: Report) -> Report:
         if report.state is State.RUNNING:

@@ -3,7 +3,7 @@
 The Elastic loop uses these instead of torch's default process group, because its workers must
 survive the loss of a peer and form a new group.
 
-- `communicator`: the interface, and a thread that runs collectives in the background.
+- `communicator`: the interface.
 - `gloo`, `nccl`: the two backends.
 - `forming`: make a communicator and connect its ranks through a store.
 - `store`: host a TCPStore on a reserved port.

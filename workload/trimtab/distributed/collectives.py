@@ -20,16 +20,18 @@ _ALIGNMENT = 16  # bytes
 
 def all_gather(group: Communicator, row: Sequence[int]) -> list[list[int]]:
     """Return each rank's row. Every rank must call it, in the same order, with as many integers."""
-    table = start_all_gather(group, row)
+    table = _start_all_gather(group, row)
     group.wait()
     return table.tolist()
 
 
-def start_all_gather(group: Communicator, row: Sequence[int]) -> Tensor:
-    """Start `all_gather` without waiting, and return the table that it will fill.
+def announce(group: Communicator, row: Sequence[int]) -> None:
+    """Take part in an `all_gather` without waiting for it, as this rank's last collective."""
+    _start_all_gather(group, row)
+    group.skip_wait()
 
-    Every other rank must match it with a call of this function or of `all_gather`.
-    """
+
+def _start_all_gather(group: Communicator, row: Sequence[int]) -> Tensor:
     table = torch.zeros(group.size, len(row), dtype=torch.int64, device=group.device)
     table[group.rank] = torch.tensor(row)
     group.all_reduce(table)
@@ -51,10 +53,13 @@ def all_gather_bytes(group: Communicator, data: bytes) -> list[bytes]:
     return [bytes(each.tolist()) for each in buffer.cpu().split(sizes)]
 
 
-def all_to_all(group: Communicator, sent: ByRank, expected: ByRank) -> list[tuple[Tensor, Tensor]]:
+def all_to_all(
+    group: Communicator, sent: ByRank, expected: ByRank, on_stream: bool = False
+) -> list[tuple[Tensor, Tensor]]:
     """Send tensors to some ranks, and receive from others tensors shaped like `expected`.
 
     Return each expected tensor with what arrived for it, in the order of the senders' ranks.
+    `on_stream` waits as `Communicator.wait_on_stream` does.
 
     Every rank must call it, in the same order, even one that has nothing to send or receive.
     """
@@ -63,7 +68,10 @@ def all_to_all(group: Communicator, sent: ByRank, expected: ByRank) -> list[tupl
     for tensor, slot in _slots(outgoing, sent):
         slot.copy_(tensor)
     group.all_to_all(outgoing, send_sizes, incoming, recv_sizes)
-    group.wait()
+    if on_stream:
+        group.wait_on_stream()
+    else:
+        group.wait()
     return list(_slots(incoming, expected))
 
 

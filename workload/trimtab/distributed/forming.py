@@ -18,10 +18,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trimtab.distributed import sockets
+from trimtab import devices
+from trimtab.distributed import nccl, sockets
 from trimtab.distributed.communicator import Communicator, Interrupted
 from trimtab.distributed.gloo import GlooCommunicator
-from trimtab.distributed.nccl import NcclCommunicator
 from trimtab.distributed.store import host_on
 from trimtab.pod import ports
 
@@ -33,11 +33,21 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)  # to a store that was listening a mome
 _POLL_SECONDS = 0.01
 
 
+def select_device(device: torch.device) -> None:
+    """Raise unless groups can form on `device`, and make it this thread's current one.
+
+    With another GPU current, leaving a stream's context would open that one too.
+    """
+    if devices.is_gpu(device):
+        nccl.require_support()
+        devices.module(device).set_device(device)
+    elif device.type != "cpu":
+        raise ValueError(f"the model is on {device}; Trimtab trains on CPUs, CUDA and ROCm")
+
+
 def new_group(rank: int, size: int, device: torch.device, timeout: timedelta) -> Communicator:
     """Return an unconnected communicator for `device`. `timeout` limits each collective."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"the model is on {device}; Trimtab trains on CPUs, CUDA and ROCm")
-    backend = GlooCommunicator if device.type == "cpu" else NcclCommunicator
+    backend = nccl.NcclCommunicator if devices.is_gpu(device) else GlooCommunicator
     return backend(rank, size, device, timeout)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trimtab.pod.command import Program
-from trimtab.protocol import Plan, Saves, Timing, WorkerReport, decode, encode
+from trimtab.protocol import BrokenGroup, Plan, Saves, Timing, WorkerReport, decode, encode
 from trimtab.protocol.capabilities import Capabilities
 from trimtab.protocol.ledger import Spent
 from trimtab.protocol.tuning import Profile
@@ -220,6 +220,7 @@ class Heartbeat:
     in_loop: bool = False  # from a loop's first step until it has ended and saved
     run: int = 0  # how many runs its script has begun. Each counts its steps from 0
     stepped: int = 0  # the newest Plan under which it has committed a step
+    broken_group: BrokenGroup | None = None  # the last that it lost
 
 
 TO_AGENT = Heartbeat, LauncherReady, *PlanEvent.__subclasses__(), *ScriptEvent.__subclasses__()

@@ -274,6 +274,15 @@ class WorkerReport:
 
 
 @dataclass(frozen=True)
+class BrokenGroup:
+    """Why a worker has lost its group. With NCCL, its peers may not notice that it has."""
+
+    plan: int
+    cause: str
+    deliberate: bool = False  # it broke the group itself, to redo a step with less memory
+
+
+@dataclass(frozen=True)
 class Timing:
     """A worker's own computation, without its waits. See `Capabilities.times_backward`."""
 
@@ -349,6 +358,7 @@ class Report:
     departure: Departure | None = None  # of the rank that got least far
     blocked: Position | None = None  # of the furthest rank that has waited for its peers a while
     lingering: str = ""  # what keeps a process alive whose script has ended
+    broken_group: BrokenGroup | None = None  # of the current Plan
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = field(default=None, compare=False)  # steps committed
     quiet_seconds: float = field(default=0.0, compare=False)  # no output, no collective

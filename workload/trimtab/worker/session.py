@@ -19,7 +19,7 @@ from typing import Any
 from trimtab import protocol
 from trimtab.errors import Fatal
 from trimtab.pod import environment, ipc
-from trimtab.protocol import Knobs, Plan, Saves, Stage, Timing, WorkerReport
+from trimtab.protocol import BrokenGroup, Knobs, Plan, Saves, Stage, Timing, WorkerReport
 from trimtab.protocol.capabilities import Capabilities
 from trimtab.protocol.ledger import Spent
 from trimtab.protocol.tuning import Profile
@@ -60,6 +60,7 @@ class Session:
         self.spent: Callable[[], tuple[Spent | None, float]] = lambda: (None, 0.0)
         self.run, self._in_loop, self._stepped = 0, False, 0  # as in a Heartbeat
         self.terminated = False  # by SIGTERM
+        self._broken_group: BrokenGroup | None = None
         gpu = _visible_gpu(self.local_rank)
         self.worker = WorkerReport(Stage.STANDBY, born=ipc.plan(), store_port=store_port, gpu=gpu)
         self.capabilities, self._on_plan = capabilities, on_plan
@@ -83,6 +84,11 @@ class Session:
     def update_report(self, **changes: Any) -> None:
         """Change fields of this worker's report, and send it at once."""
         self.worker = dataclasses.replace(self.worker, **changes)
+        self._send_heartbeat()
+
+    def report_broken_group(self, broken_group: BrokenGroup) -> None:
+        """Report at once why this worker has lost its group."""
+        self._broken_group = broken_group
         self._send_heartbeat()
 
     def set_in_loop(self, running: bool) -> None:
@@ -158,6 +164,7 @@ class Session:
                     in_loop=self._in_loop,
                     run=self.run,
                     stepped=self._stepped,
+                    broken_group=self._broken_group,
                 )
                 self._agent.sendall(protocol.encode(heartbeat))
         return min(due, _HEARTBEAT_SECONDS)

@@ -11,7 +11,7 @@ import enum
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trimtab.protocol import Pace
@@ -53,6 +53,8 @@ class Watchdog:
         self.timeout: float | None = None  # the user's hangTimeout
         self._current = _CurrentPhase(WatchdogPhase.IDLE, time.monotonic())
         self._ticked = 0.0
+        # A host that blocks on its GPU cannot tick, and the GPU may be waiting for its peers.
+        self.awaits_peers: Callable[[], bool] = lambda: False
         self._history = {phase: deque[float](maxlen=_HISTORY_LENGTH) for phase in WatchdogPhase}
 
     def enter(self, phase: WatchdogPhase, waiting: bool = False) -> None:
@@ -91,6 +93,8 @@ class Watchdog:
             thresholds = [(min(step_limit, limit) / 2, Pace.WAITING), (2 * limit, Pace.STUCK)]
             thresholds.append((max(self._ticked - current.since, 0.0) + silence_limit, Pace.LATE))
         pace = next((pace for at, pace in reversed(thresholds) if elapsed >= at), Pace.FINE)
+        if pace is Pace.LATE and self.awaits_peers():
+            pace = Pace.STUCK if elapsed >= 2 * limit else Pace.WAITING
         due = min((at - elapsed for at, _ in thresholds if at > elapsed), default=math.inf)
         return pace, due, min(silence_limit, 2**31)
 

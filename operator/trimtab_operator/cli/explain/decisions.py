@@ -40,6 +40,7 @@ _CAUSES = {
     "OutOfMemory": "memory ran out",
     "ContainerUsed": "its command cannot run twice in one container",
     "WorkerStopped": "a worker froze",
+    "StepRedone": "a worker had to redo its step, as after running out of memory",
     "ConnectionLost": "the workers lost touch with each other",
     "Hang": "training stalled",
     "NodeSilent": "a node stopped answering",

@@ -61,7 +61,7 @@ def find_in_group(ctx: ReconcileContext, lost: dict[str, PodFailure]) -> WorkerF
         else:
             found.counted = counted
     if not found and all(ctx.report(pod) and ctx.heard(pod) for pod in ctx.members):
-        return _find_hung(ctx)
+        return _find_hung(ctx) or _find_broken(ctx)
     return found
 
 
@@ -81,8 +81,7 @@ def _find_hung(ctx: ReconcileContext) -> WorkerFailures:
     known, number = dict(group.workers(ctx)), ctx.status.plan.number
     late = {slot for slot, worker in known.items() if worker.pace is Pace.LATE}
     awaited = any(group.is_waiting(each) or each.stage is Stage.DONE for each in known.values())
-    busy = [each for each in known.values() if each.stage is not Stage.DONE]
-    behind = [each for each in busy if each.stage is Stage.MEMBER and each.tried < number]
+    behind = [each for each in known.values() if each.stage is Stage.MEMBER and each.tried < number]
     if late and awaited:
         if all((known[s].stage, known[s].tried) == (Stage.REACHING, number) for s in late):
             return WorkerFailures(pods=_find_partitioned(ctx, known))
@@ -95,9 +94,25 @@ def _find_hung(ctx: ReconcileContext) -> WorkerFailures:
         # The old group cannot finish its step, and no worker of the new one is late.
         why = Reason("HandOverFailed", "a worker was lost as it was leaving")
         return WorkerFailures(uncounted=why)
-    elif {each.pace for each in busy} == {Pace.STUCK}:
-        why = Reason("ConnectionLost", "all workers are waiting for each other")
-        return WorkerFailures(counted=CountedFailure(why))
+    return WorkerFailures()
+
+
+def _find_broken(ctx: ReconcileContext) -> WorkerFailures:
+    """Return the failure of a group that cannot go on, although no worker is dead or late.
+
+    Under NCCL only some workers learn that a connection broke, and the others wait. A worker that
+    seems on time may be on a node that has just died, which is a better explanation.
+    """
+    paces = {worker.pace for _, worker in group.workers(ctx) if worker.stage is not Stage.DONE}
+    reported = (report.broken_group for pod in ctx.members if (report := ctx.report(pod)))
+    broken = [each for each in reported if each and each.plan == ctx.status.plan.number]
+    if deliberate := [each for each in broken if each.deliberate]:
+        return WorkerFailures(uncounted=Reason("StepRedone", deliberate[0].cause))
+    if paces == {Pace.STUCK} or (broken and paces == {Pace.STUCK, Pace.WAITING}):
+        message = "all workers are waiting for each other"
+        if broken:
+            message = f"the workers' group broke: {broken[0].cause}"
+        return WorkerFailures(counted=CountedFailure(Reason("ConnectionLost", message)))
     return WorkerFailures()
 
 

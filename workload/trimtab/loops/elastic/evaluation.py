@@ -130,7 +130,7 @@ def _retry(
         try:
             with gatherer or contextlib.nullcontext(), lockstep.together(purpose):
                 result = work(gatherer)
-                lockstep.peers.confirm()
+                lockstep.peers.wait()
             return result
         except Interrupted as cause:
             member.lose_group(cause)

@@ -93,9 +93,9 @@ class ElasticManager:
         gradients, peers = self.replica.gradients, self.replica.sharding.lockstep.group
         self.profiler.enter(StepActivity.COMMUNICATION)
         used = gradients.reduce_remaining()
+        group.await_device()  # This worker's own time, so that a GPU that hangs is blamed.
+        work = vote.Work(weight, loss, time.monotonic() - began if began else 0.0, used)
         with session.watchdog.during(waiting=True):
-            group.await_device()
-            work = vote.Work(weight, loss, time.monotonic() - began if began else 0.0, used)
             ballot.square = gradients.owned_squared_norm()
         self.replica.buffers.broadcast(group, member.shares.is_first and not (peers and peers.rank))
         ballot.step = self.replica.state.step

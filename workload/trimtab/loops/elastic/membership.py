@@ -32,7 +32,7 @@ from trimtab.parallel.tensor.sharding import Sharding
 from trimtab.profiling.flops import FlopCounter
 from trimtab.profiling.profiler import Profiler
 from trimtab.profiling.timers import StepActivity
-from trimtab.protocol import Stage
+from trimtab.protocol import BrokenGroup, Stage
 from trimtab.runtime.step_boundary import SIGTERM_EXIT_CODE
 from trimtab.worker import runner
 from trimtab.worker.watchdog import WatchdogPhase
@@ -109,9 +109,14 @@ class GroupMember:
         with self.session.watchdog.during(waiting=True):
             return collectives.all_gather_bytes(self.group, data)
 
-    def lose_group(self, cause: Interrupted) -> None:
-        """Leave a group that has broken. Outside a job, raise: the launcher restarts everyone."""
-        log.info("The group of plan %d broke: %s", self.rendezvous.plan.number, cause)
+    def lose_group(self, cause: Interrupted, deliberate: bool = False) -> None:
+        """Leave a group that has broken. Outside a job, raise: the launcher restarts everyone.
+
+        `deliberate` says that this worker broke it, to redo a step with less memory.
+        """
+        plan = self.rendezvous.plan.number
+        log.info("The group of plan %d broke: %s", plan, cause)
+        self.session.report_broken_group(BrokenGroup(plan, str(cause), deliberate))
         self.rendezvous.leave()
         self.saver.abandon()
         if not self.rendezvous.elastic:
@@ -177,7 +182,8 @@ class GroupMember:
         """Stay after the script's end, in case the leader dies before it has saved the result."""
         rendezvous, session = self.rendezvous, self.session
         with contextlib.suppress(Interrupted):
-            self.replica.sharding.lockstep.announce_exit()
+            if not self.needs_sync:  # or no peer would answer, and a GPU would wait for ever
+                self.replica.sharding.lockstep.announce_exit()
         if self.replica.checkpoints:
             self.replica.checkpoints.require_reachable_start()
         ended_at = time.monotonic()

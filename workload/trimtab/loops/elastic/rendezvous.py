@@ -69,6 +69,7 @@ class Rendezvous:
             self.session = open_session(
                 ELASTIC_LOOP, lambda: Session(ELASTIC_LOOP, self._on_plan, own.port)
             )
+            self.session.watchdog.awaits_peers = self._awaits_peers
         else:
             self.session = open_session(MANAGED_LOOP)
 
@@ -183,6 +184,10 @@ class Rendezvous:
             forming.form_group(group, (self.plan.store_host, self.plan.store_port), name, arrived)
         elif group.size > 1:
             group.connect(dist.PrefixStore(name, self._store))
+
+    def _awaits_peers(self) -> bool:
+        """On the session's thread: whether the GPU is waiting in a collective."""
+        return bool((group := self.group) and group.awaits_peers())
 
     def _on_arrival(self) -> None:
         self.session.watchdog.enter(WatchdogPhase.RESTORE, waiting=True)

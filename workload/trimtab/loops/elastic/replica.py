@@ -9,10 +9,10 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trimtab import devices
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.data.cursor import Cursor
 from trimtab.errors import Fatal
@@ -58,8 +58,8 @@ class Replica:
 
     def confirm(self) -> None:
         """Wait until the device has done the last update. This raises, or hangs, if it cannot."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if devices.is_gpu(self.device):
+            devices.module(self.device).synchronize(self.device)
 
     def update(self, plan: int, skip: bool) -> None:
         """End a step, whose gradients are in `.grad`. With `skip`, only the schedule moves on."""

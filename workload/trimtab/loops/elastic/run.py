@@ -21,6 +21,7 @@ from trimtab.data import generators, sampler
 from trimtab.data.cursor import Cursor
 from trimtab.data.fetch import dataset_checksum
 from trimtab.data.loader import Loader
+from trimtab.distributed import forming
 from trimtab.distributed.communicator import Interrupted
 from trimtab.loops.elastic import evaluation
 from trimtab.loops.elastic.manager import ElasticManager
@@ -83,6 +84,7 @@ def join(
     _check_model(model)
     degree = _tensor_parallel_degree(tensor_parallel_size)
     sharding = Sharding(model, optimizer, degree, splits, init, seed)
+    forming.select_device(sharding.device)
     # Before the group forms: the loader's processes must not inherit its sockets.
     loader = Loader(
         dataset,

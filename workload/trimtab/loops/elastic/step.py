@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import math
 import reprlib
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trimtab import devices
 from trimtab.data import generators, sampler
 from trimtab.distributed.communicator import Interrupted
 from trimtab.errors import Fatal
@@ -71,7 +74,7 @@ class Step:
         self._loss: Tensor | float = 0.0  # the sum of the weighted losses
         self._losses: list[tuple[range, Tensor]] = []
         self._tally: Tally | None = None  # of `sum_gradients`
-        self._entered = self._open = self._voted = False
+        self._entered = self._open = self._voted = self._broke_replica = False
 
     def __enter__(self) -> Step:
         if self._entered:
@@ -200,7 +203,7 @@ class Step:
         try:
             return not began_update and self._give_up(self._entry_error or error)
         except Interrupted as cause:
-            self._member.lose_group(cause)
+            self._member.lose_group(cause, deliberate=self._broke_replica)
             return True
         finally:
             self._gradients.end()
@@ -212,9 +215,12 @@ class Step:
         self._profiler.give_up()
         self._replica.buffers.restore()
         if not self._voted and self._prepare_retry(error):
-            if peers := self._replica.sharding.lockstep.group:
-                # They wait for this worker in the middle of a pass.
-                peers.interrupt("this worker redoes the step")
+            if (peers := self._replica.sharding.lockstep.group) and not peers.broken:
+                # They wait for this worker in the middle of a pass. On GPUs the group breaks too.
+                self._broke_replica = not peers.aborts_alone
+                peers.interrupt(f"a worker redoes the step after {type(error).__name__}")
+            if isinstance(error, torch.OutOfMemoryError):
+                self._free_memory(error)
             self._manager.vote(Ballot(retry=True))
         elif isinstance(error, Interrupted):
             raise error
@@ -224,6 +230,14 @@ class Step:
             return False
         log.info("Retrying step %d: %s", self.number, str(error) or type(error).__name__)
         return True
+
+    def _free_memory(self, error: BaseException) -> None:
+        """Drop the activations that the error's traceback holds, since the vote needs room."""
+        traceback.clear_frames(error.__traceback__)
+        self._gradients.clear()
+        gc.collect()
+        if devices.is_gpu(device := self._replica.device):
+            devices.module(device).empty_cache()
 
     def _leave_micro_batches(self) -> None:
         """Restore the generators, so that the script's next draws are alike on all workers."""

@@ -83,7 +83,6 @@ def cast(
     group.all_reduce(box)
     group.wait()
     numbers = iter(box.tolist())
-    group.check()
     table = list(itertools.islice(numbers, len(table)))
     weights, seconds, losses, errors = (table[column :: len(_COLUMNS)] for column in _COLUMNS)
     sums = ballot.unflatten(numbers)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from trimtab import devices
 from trimtab.distributed import collectives
 from trimtab.distributed.communicator import Communicator
 
@@ -108,7 +109,7 @@ class Lockstep:
         A worker calls it when its script has ended, as its last collective in the replica.
         """
         if self.group and not self.group.broken:
-            collectives.start_all_gather(self.group, [Purpose.END, 0, 0])
+            collectives.announce(self.group, [Purpose.END, 0, 0])
 
     @property
     def peers(self) -> Communicator:
@@ -155,5 +156,5 @@ class Lockstep:
 
     def _reseed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        if devices.is_gpu(self.device):
+            devices.generator(self.device).manual_seed(seed)

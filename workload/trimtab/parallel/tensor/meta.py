@@ -6,22 +6,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from trimtab import devices
 from trimtab.parallel.tensor.part import Part
 
 Init = Callable[[nn.Module], object]
-
-
-def default_device() -> torch.device:
-    """Return this worker's GPU by its local rank, or the CPU if there is no GPU."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
 class MetaInitializer:
@@ -30,7 +23,8 @@ class MetaInitializer:
     def __init__(
         self, model: nn.Module, parts: Sequence[Part], init: Init | None, seed: int
     ) -> None:
-        self._model, self._parts, self._device, self._seed = model, parts, default_device(), seed
+        self._model, self._parts, self._seed = model, parts, seed
+        self._device = devices.local_device()
         self._init = init or _default_init(model)
         for part in parts:
             part.hold(())
@@ -83,8 +77,8 @@ class MetaInitializer:
 
     @contextlib.contextmanager
     def _seeded(self) -> Iterator[None]:
-        gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.no_grad():
+        gpus = [self._device] if devices.is_gpu(self._device) else []
+        with torch.random.fork_rng(gpus, device_type=self._device.type), torch.no_grad():
             torch.manual_seed(self._seed)
             yield
 

@@ -38,10 +38,11 @@ class ShardReducer:
         if self._max_holders > 1:
             terms = {peer: self._swapped[peer] + self._theirs[peer] for peer in peers}
             sums = {peer: self._swapped[peer] + self._ours[peer] for peer in peers}
-            for view, term in collectives.all_to_all(group, terms, sums):
+            for view, term in collectives.all_to_all(group, terms, sums, on_stream=True):
                 view.add_(term)
         if self._max_holders > 2:
-            for view, total in collectives.all_to_all(group, self._ours, self._theirs):
+            totals = collectives.all_to_all(group, self._ours, self._theirs, on_stream=True)
+            for view, total in totals:
                 view.copy_(total)
 
     def _route(self, gradient: Tensor, part: Part, spec: ShardSpec) -> None:

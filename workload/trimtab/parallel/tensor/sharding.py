@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from trimtab import devices
 from trimtab.parallel.tensor import layout, meta
 from trimtab.parallel.tensor.lockstep import Lockstep
 from trimtab.parallel.tensor.part import Part
@@ -46,7 +47,7 @@ class Sharding:
     ) -> None:
         first, optimizers = next(model.parameters()), Optimizers(optimizer)
         self.degree = degree  # of a healthy replica
-        self.device = meta.default_device() if first.is_meta else first.device
+        self.device = devices.local_device() if first.is_meta else first.device
         self.lockstep = Lockstep(self.device)
         self.parts: list[Part] = []
         self.initializer: meta.MetaInitializer | None = None
@@ -100,9 +101,9 @@ class Sharding:
 
     def describe_device(self) -> dict[str, Any]:
         """Return what the operator needs to know of this worker's GPU, as fields of its report."""
-        if self.device.type != "cuda":
+        if not devices.is_gpu(self.device):
             return {}
-        gpu = torch.cuda.get_device_properties(self.device)
+        gpu = devices.module(self.device).get_device_properties(self.device)
         return {"narrowest": self.min_degree(gpu.total_memory), "gpu": f"GPU-{gpu.uuid}"}
 
     def min_degree(self, memory: int) -> int:
