@@ -163,23 +163,24 @@ def test_a_late_worker_is_dropped_only_when_others_wait_for_it(paces, mode, left
 
 
 @pytest.mark.parametrize(
-    ("others", "deliberate", "age", "reason", "retries"),
+    ("others", "deliberate", "age", "reason", "counted"),
     [
-        (Pace.WAITING, False, 0, "ConnectionLost", 1),  # NCCL tells them nothing
-        (Pace.STUCK, False, 0, "ConnectionLost", 1),
-        (Pace.FINE, True, 0, "StepRedone", 0),
-        (Pace.FINE, False, 0, None, 0),  # their node may have died just now
-        (Pace.WAITING, True, 1, None, 0),
+        (Pace.WAITING, False, 0, "ConnectionLost", True),  # NCCL tells them nothing
+        (Pace.STUCK, False, 0, "ConnectionLost", True),
+        (Pace.FINE, True, 0, "StepRedone", False),
+        (Pace.FINE, False, 0, None, False),  # their node may have died just now
+        (Pace.WAITING, True, 1, None, False),
     ],
 )
-def test_a_group_that_one_worker_has_lost_is_formed_again(others, deliberate, age, reason, retries):
+def test_a_group_that_one_worker_has_lost_is_formed_again(others, deliberate, age, reason, counted):
     world = training()
     old, pod = world.plan, world.members[0]
     world.everyone(pace=others)
     world.worker(pod, pace=Pace.STUCK)
     world.report(pod, broken_group=BrokenGroup(old.number - age, "no interface eth9", deliberate))
     world.decide()
-    assert (world.plan.number > old.number, world.status.retries) == (bool(reason), retries)
+    assert (world.plan.number > old.number) == bool(reason)
+    assert bool(world.status.last_failure) == counted
     if reason:
         decision = world.status.decisions[-1]
         assert abandons(world, old) and decision.reason == reason
