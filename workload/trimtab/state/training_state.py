@@ -136,7 +136,7 @@ class TrainingState:
         self._model.load_state_dict(weights)
         for name, parameter in self._parameters().items():
             parameter.requires_grad_(theirs.requires_grad[name])
-        self._load_optimizer(tree["optimizer"])
+        self._load_optimizer(tree["optimizer"], theirs.specs)
         for name, extra in self.extras.items():
             extra.load_state_dict(tree["extras"][name])
         self.step, self.cursor = capture.step, self.cursor.resumed(capture.cursor, capture.step)
@@ -245,7 +245,7 @@ class TrainingState:
         device = "cpu" if spec.on_cpu else self._device
         return torch.empty(spec.shape, dtype=spec.dtype, device=device)
 
-    def _load_optimizer(self, saved: dict[str, Any]) -> None:
+    def _load_optimizer(self, saved: dict[str, Any], specs: Mapping[str, TensorSpec]) -> None:
         numbered = rekey(saved, {name: number for number, name in enumerate(self._param_order())})
         for group in numbered["param_groups"]:
             group["params"].sort()  # torch pairs them with its own by position
@@ -253,7 +253,14 @@ class TrainingState:
         # That cast the state to each parameter's dtype, so it would no longer equal the donor's.
         for name, parameter in self._parameters().items():
             loaded = self.optimizers.state_of(parameter)
-            loaded.update({k: v for k, v in saved["state"].get(name, {}).items() if k in loaded})
+            spec = specs.get(f"model.{name}")
+            # From a run on CPUs, only torch knows which of the state belongs on the GPU.
+            moved = spec and spec.on_cpu and not parameter.is_cpu
+            for key, value in saved["state"].get(name, {}).items():
+                if moved and isinstance(value, Tensor) and key in loaded:
+                    loaded[key] = value.to(loaded[key].device)
+                elif key in loaded:
+                    loaded[key] = value
 
 
 def _unwrap(model: nn.Module) -> nn.Module:
