@@ -69,6 +69,8 @@ class GlooCommunicator(Communicator):
         self.check()
         options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._timeout = [device], _MESH_TIMEOUT
+        if torch.__version__ < "2.9":  # whose collectives have this timeout, and ignore their own
+            options._timeout = max(_MESH_TIMEOUT, self._timeout)
         backend = dist.ProcessGroupGloo(store, self.rank, self.size, options)
         with self._lock:
             self._backend = backend
