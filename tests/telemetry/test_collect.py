@@ -40,8 +40,6 @@ def amd(metric, value):
 
 
 ALIVE = span(TEMP, 45)
-# On a target of its own, since no GPU is called missing on a target that has unselected series.
-FORGED = {"namespace": "tenant", "instance": "framed:9400"}
 CHURN = [("a", START, -400), ("b", -400, 1)]
 
 # Node -> its series, and the keys of the faults that they amount to.
@@ -135,10 +133,15 @@ STORIES = {
     "by-address": ([span(ECC, 1, Hostname="", instance="192.0.2.1:9400")], ["G/ecc=1"]),
     "by-ipv6": ([span(ECC, 1, Hostname="", instance="[2001:db8::1]:9400")], ["G/ecc=1"]),
     "framed": (
+        [ALIVE, span(ECC, 1, namespace="tenant"), span(XID, 79, -60, namespace="tenant")],
+        [],
+    ),
+    # With no `instance`, this must hide a GPU of its own node alone, and not one that has vanished.
+    "taken-into-use": (
         [
-            span(TEMP, 45, instance=FORGED["instance"]),
-            span(ECC, 1, **FORGED),
-            span(XID, 79, -60, **FORGED),
+            span(UTIL, 99, UUID="H"),
+            span(UTIL, 99, end=-400),
+            span(UTIL, 99, -400, namespace="tenant"),
         ],
         [],
     ),

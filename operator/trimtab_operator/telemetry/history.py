@@ -141,7 +141,7 @@ def _same_machine(present: GpuLabels, day: Sequence[Labels]) -> list[Labels]:
 
 def _hides_gpus(session: TelemetrySession, gpus: Sequence[Labels], day: Result) -> bool:
     """Return whether a healthy GPU of the node may have no series."""
-    if any(target_of(each) in session.trust.partly_selected for each in gpus):
+    if any(map(session.trust.is_partly_selected, gpus)):
         return True
     # Where it names the pods that share a GPU, dcgm-exporter may leave out a GPU that has none.
     sliced = any(SLICE in each for each in (*gpus, *(series.labels for series in day)))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from trimtab_operator.telemetry.labels import Labels, ScrapeTarget, target_of
+from trimtab_operator.telemetry.labels import NODE_LABELS, Labels, ScrapeTarget, target_of
 from trimtab_operator.telemetry.prometheus import Prometheus, PrometheusSettings, Series
 from trimtab_operator.telemetry.promql import Queries, one_of, seen_within, selector, union
 from trimtab_operator.telemetry.signals import GPU_SIGNS
@@ -19,6 +19,17 @@ _WORKLOAD_LABELS = ("namespace", "pod", "container")  # which a GPU exporter set
 _RENAMING_SECONDS = 24 * 3600  # only a GPU in use shows that its job renames, and all may be idle
 
 _recent = partial(seen_within, WINDOW_SECONDS, by="cluster,job,instance,namespace")
+_recent_by_node = partial(
+    seen_within, WINDOW_SECONDS, by=",".join((*ScrapeTarget._fields, *NODE_LABELS))
+)
+
+_Source = tuple[ScrapeTarget, tuple[str, ...]]
+
+
+def _source_of(labels: Labels) -> _Source:
+    """Tell exporters apart. Without `instance` a job's all share one target, but not one node."""
+    target = target_of(labels)
+    return target, () if target.instance else tuple(labels.get(name, "") for name in NODE_LABELS)
 
 
 @dataclass(frozen=True)
@@ -28,13 +39,17 @@ class Trust:
     matchers: Mapping[str, str]  # for the queries, whose answers must then pass `filter_trusted`
     targets: frozenset[ScrapeTarget] = frozenset()  # those whose series count in any namespace
     namespaces: frozenset[str] = frozenset()  # those that the selector matches
-    partly_selected: frozenset[ScrapeTarget] = frozenset()  # those whose own series may be left out
+    partly_selected: frozenset[_Source] = frozenset()  # exporters whose own series may be left out
 
     def filter_trusted(self, result: list[Series]) -> list[Series]:
         """Return the series that count as evidence."""
         if not self.targets:
             return result
         return [each for each in result if self._trusts(each.labels)]
+
+    def is_partly_selected(self, labels: Labels) -> bool:
+        """Return whether the exporter of this series may have others that do not count."""
+        return _source_of(labels) in self.partly_selected
 
     def _trusts(self, labels: Labels) -> bool:
         return labels.get("namespace", "") in self.namespaces or target_of(labels) in self.targets
@@ -48,13 +63,13 @@ def establish(prometheus: Prometheus, settings: PrometheusSettings, at: float) -
         return Trust(selected)
     rest = {label: regex for label, regex in selected.items() if label not in _WORKLOAD_LABELS}
     anywhere, chosen = Queries(settings, rest), Queries(settings, selected)
-    asked = [_recent(anywhere.selectors(GPU_SIGNS, unless=[each])) for each in workload]
-    left_out = {target_of(each.labels) for each in prometheus.query(asked, at)}
+    asked = [_recent_by_node(anywhere.selectors(GPU_SIGNS, unless=[each])) for each in workload]
+    left_out = {_source_of(each.labels) for each in prometheus.query(asked, at)}
     if not left_out or dict(workload).keys() != {"namespace"}:
         return Trust(selected, partly_selected=frozenset(left_out))
 
     signs = union(chosen.selectors(GPU_SIGNS))
-    jobs = [("job", one_of(each.job for each in left_out))]
+    jobs = [("job", one_of(target.job for target, _ in left_out))]
     renamed = chosen.selectors(GPU_SIGNS, [("exported_namespace", ".+")])
     queries = {
         "own": _recent([selector("up", list(selected.items()))]),
@@ -69,9 +84,9 @@ def establish(prometheus: Prometheus, settings: PrometheusSettings, at: float) -
     # The first leaves another `up`. The second shows where the job does not honour labels.
     shared = set(map(target_of, others))
     renaming = {each.get("job", "") for each in not_honouring}
-    left_out = {each for each in left_out if each.job not in renaming}
+    left_out = {(target, node) for target, node in left_out if target.job not in renaming}
     targets = {t for t in map(target_of, own) if t.instance and t.job not in renaming} - shared
-    if targets.isdisjoint(left_out):
+    if targets.isdisjoint(target for target, _ in left_out):
         return Trust(selected, partly_selected=frozenset(left_out))
     trusted = [*own, *shown]
     return Trust(
@@ -79,5 +94,5 @@ def establish(prometheus: Prometheus, settings: PrometheusSettings, at: float) -
         {"job": one_of(each.get("job", "") for each in trusted)} | rest,
         frozenset(targets),
         frozenset(each.get("namespace", "") for each in trusted),
-        frozenset(left_out - targets),
+        frozenset((target, node) for target, node in left_out if target not in targets),
     )
