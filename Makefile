@@ -2,16 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The version that the tests and the published figures use.
 TORCH := torch==2.13.0
+# The oldest that training pods may have. Later releases of transformers refuse this torch.
+OLDEST_PYTHON := python=3.10
+OLDEST_PACKAGES := torch==2.5.0 transformers==5.5.0
+OLDEST := .venv/oldest
 
-.PHONY: setup demo test test-all test-gpu lint e2e chaos bench generate
+.PHONY: setup demo test test-all test-oldest test-gpu lint e2e chaos bench generate
 
 setup: .venv/ready
 
 .venv/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Trimtab needs Python 3.11 or newer: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	@# On all cores, unlike pip. Some packages ship files that do not compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 	@touch $@
 
 demo: setup
@@ -19,10 +25,35 @@ demo: setup
 
 test: TIER := -m 'not slow'
 
+PYTEST_IN_PARALLEL := -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+
 # Hundreds of processes import our sources, and under PYTHONDONTWRITEBYTECODE each would compile them.
 test test-all: setup
 	$(BIN)/python -m compileall -q operator workload
-	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal $(TIER)
+	$(BIN)/python $(PYTEST_IN_PARALLEL) $(TIER)
+
+OLDEST_TESTS := tests/state tests/test_same_model.py tests/loops/managed/test_run.py \
+	tests/checkpoint/test_checkpointer.py tests/distributed/test_late_rank.py \
+	$(addprefix tests/loops/elastic/,test_groups.py test_habits.py test_step.py) \
+	$(addprefix tests/parallel/,test_models.py test_refusals.py) \
+	$(addprefix tests/data/,test_loader.py test_workers.py)
+OLDEST_JOBS := tests/test_oldest.py \
+	tests/loops/elastic/test_faults.py::test_faults_at_every_point \
+	tests/parallel/test_faults.py::test_a_lone_replica_takes_a_lost_shard_from_its_checkpoint \
+	tests/loops/elastic/test_jobs.py::test_a_managed_job_reports_its_steps_and_resumes_from_its_checkpoint
+
+# `trimtab run` needs a later Python, so of a whole job only the agents and workers get the oldest.
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/python -m compileall -q workload
+	$(OLDEST)/bin/python $(PYTEST_IN_PARALLEL) -m 'not slow' $(OLDEST_TESTS)
+	JOBS_BIN='$(CURDIR)/$(OLDEST)/bin' $(BIN)/python $(PYTEST_IN_PARALLEL) $(OLDEST_JOBS)
+
+$(OLDEST)/ready: Makefile | setup
+	test -d $(OLDEST) || micromamba create --quiet --yes --prefix '$(CURDIR)/$(OLDEST)' \
+		--channel conda-forge $(OLDEST_PYTHON)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(OLDEST)/bin/python --editable . \
+		$(OLDEST_PACKAGES) hypothesis psutil pytest pytest-asyncio pytest-timeout pytest-xdist
+	@touch $@
 
 # For a machine with a GPU, and a build of torch for it.
 test-gpu: setup

@@ -7,7 +7,8 @@ import pytest
 
 pytest.register_assert_rewrite("tests.loops.elastic.jobs")
 # Jobs find `python` and `torchrun` on PATH, and the developer may have another environment active.
-os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+JOBS_BIN = os.environ.get("JOBS_BIN") or os.path.dirname(sys.executable)
+os.environ["PATH"] = os.pathsep.join([JOBS_BIN, *os.get_exec_path()])
 
 
 @pytest.fixture(autouse=True)

@@ -2,12 +2,9 @@
 
 import pytest
 import torch
+from torch.distributed import fsdp
 
-try:
-    from torch.distributed.fsdp import fully_shard
-except ImportError:  # the name is public from torch 2.6
-    from torch.distributed._composable.fsdp import fully_shard
+fully_shard = getattr(fsdp, "fully_shard", None)
 
-__all__ = ["fully_shard", "needs_muon"]
-
+needs_fsdp2 = pytest.mark.skipif(not fully_shard, reason="FSDP2 needs torch 2.6")
 needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon needs torch 2.9")

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 import trimtab
 from tests.checkpoint.samples import Box
-from tests.oldest import fully_shard, needs_muon
+from tests.oldest import fully_shard, needs_fsdp2, needs_muon
 from tests.ranks import launch, rank
 from trimtab.errors import Fatal
 from trimtab.loops.managed import feed
@@ -134,6 +134,7 @@ def draw_under_fsdp():
         assert torch.equal(*both) is alike and drawn[0] != drawn[1]
 
 
+@needs_fsdp2
 def test_under_fsdp_draws_are_alike_across_ranks_only_if_the_script_seeded_them_so():
     assert launch(2, draw_under_fsdp) == [0] * 2
 
@@ -147,6 +148,7 @@ def keep_an_optimizer_in_state(folder):
     assert_close(weights_of(model), train("fsdp", False, STEPS))
 
 
+@needs_fsdp2
 def test_a_sharded_optimizer_in_state_resumes(tmp_path):
     assert launch(2, keep_an_optimizer_in_state, tmp_path) == [0] * 2
 

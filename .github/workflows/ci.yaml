@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test-all, e2e]
+        target: [lint, test-all, test-oldest, e2e]
     env:
       TRIMTAB_E2E_PROVIDER: kind
     steps:
@@ -37,7 +37,7 @@ jobs:
     - if: matrix.target == 'test-all'
       name: Unpack Debian's other metric stores
       run: docker run --rm --volume "$PWD:/repo" debian:bookworm /repo/hack/unpack-stores.sh
-    - if: matrix.target == 'e2e'
+    - if: matrix.target == 'e2e' || matrix.target == 'test-oldest'
       uses: mamba-org/setup-micromamba@v2
     - if: matrix.target == 'e2e'
       name: Make room for five kind nodes

@@ -109,7 +109,7 @@ def test_checkpoints_load_at_any_degree_and_in_plain_pytorch(tmp_path):
     for steps, (world, degree) in enumerate([(5, 3), (2, 1), (4, 4), (3, 2)], start=1):
         on_ranks(world, resume, degree, steps, tmp_path)
     loaded = {"model": build("llama").state_dict()}
-    dcp.load(loaded, checkpoint_id=max(tmp_path.iterdir()), no_dist=True)
+    dcp.load(loaded, checkpoint_id=max(tmp_path.iterdir()))
     assert_close(loaded["model"], oracle(build("llama"), 4)[1].state_dict())
 
 

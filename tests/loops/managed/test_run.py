@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
-from tests.oldest import fully_shard
+from tests.oldest import fully_shard, needs_fsdp2
 from tests.ranks import launch
 from trimtab.checkpoint import markers, schedule
 from trimtab.checkpoint.folder import CheckpointError, Folder
@@ -107,10 +107,10 @@ def saved_steps(folder):
     ("before", "world", "after", "recipe"),
     [
         ("ddp", 3, "ddp", Recipe(micro=2, masked=True)),
-        ("fsdp", 3, "fsdp", Recipe(micro=2, masked=True)),
-        ("fsdp", 3, "ddp", Recipe(micro=1)),
-        ("ddp", 3, "fsdp", Recipe(batch=2)),
-        ("hsdp", 4, "fsdp", Recipe()),
+        pytest.param("fsdp", 3, "fsdp", Recipe(micro=2, masked=True), marks=needs_fsdp2),
+        pytest.param("fsdp", 3, "ddp", Recipe(micro=1), marks=needs_fsdp2),
+        pytest.param("ddp", 3, "fsdp", Recipe(batch=2), marks=needs_fsdp2),
+        pytest.param("hsdp", 4, "fsdp", Recipe(), marks=needs_fsdp2),
     ],
 )
 def test_a_terminated_job_resumes_at_another_size(tmp_path, before, world, after, recipe):
