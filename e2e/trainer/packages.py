@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 from importlib.metadata import Distribution, distribution
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -44,8 +45,11 @@ def with_dependencies(names: tuple[str, ...]) -> list[Distribution]:
 
 
 def link_files(package: Distribution, site_packages: Path) -> None:
-    for file in package.files or []:
-        source, target = Path(file.locate()), site_packages / file
+    files = [Path(file) for file in package.files or []]
+    # The package's record lacks what was compiled after its installation.
+    files += [Path(cache_from_source(file)) for file in files if file.suffix == ".py"]
+    for file in files:
+        source, target = Path(package.locate_file(file)), site_packages / file
         if ".." in file.parts or not source.exists() or target.exists():
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
