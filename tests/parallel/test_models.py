@@ -141,7 +141,7 @@ def overlap():
         assert calls
 
     train(run, model, 1)
-    collectives.all_to_all = lambda *given: calls.append(None) or all_to_all(*given)
+    collectives.all_to_all = lambda *given, **named: calls.append(1) or all_to_all(*given, **named)
     model.transformer.h[0].ln_1.weight.register_hook(await_a_reduction)
     train(run, model, 2)
 
