@@ -1,5 +1,7 @@
 """CUDA's events, simulated for a worker with a host's clock `now` and a device's `device_now`."""
 
+from contextlib import nullcontext
+
 import torch
 
 LAG = 1.2  # until the device has passed an event
@@ -23,6 +25,7 @@ def simulate_events(monkeypatch, get_worker):
             assert self.query() and later.query()
             return 1000 * (later.time - self.time)
 
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

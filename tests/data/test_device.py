@@ -1,5 +1,5 @@
 from collections import namedtuple
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +42,7 @@ class Gpu:
 
     def __init__(self, monkeypatch):
         self.calls, self.current, self.full = [], "compute", False
+        monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "Stream", lambda _: self)
         monkeypatch.setattr(torch.cuda, "stream", self.on_side_stream)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: self)

@@ -57,6 +57,12 @@ def generator(device: torch.device) -> torch.Generator:
     return found
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Return whether that GPU's current stream is being captured in a graph."""
+    with module(device).device(device):  # it need not be the current one
+        return bool(module(device).is_current_stream_capturing())
+
+
 def pinned_bytes(size: int, device: torch.device) -> torch.Tensor:
     """Return new host memory that is pinned as by `pin`. A forked child sees zeros there.
 

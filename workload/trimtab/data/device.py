@@ -57,10 +57,12 @@ class DeviceMover:
         return _to_device(data, self.device, upload.copies)
 
     def _upload(self, data: Any) -> _Upload:
+        gpu = devices.module(self.device)
         if self._stream is None:
-            self._stream = devices.module(self.device).Stream(self.device)
+            self._stream = gpu.Stream(self.device)
         originals, copies = [*filter(is_plain, tensors(data))], {}
-        with devices.module(self.device).stream(self._stream):
+        # A script need not make its GPU current, and a stream's context alone would open GPU 0.
+        with gpu.device(self.device), gpu.stream(self._stream):
             for tensor in originals:
                 # Pinning keeps strides, and cannot write to an expanded tensor's shared elements.
                 pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()

@@ -82,8 +82,7 @@ class GoodputMeter:
 
     def _fetch(self, loss: Tensor) -> Tensor | None:
         arrived, event = self._in_transit or (None, None)
-        capturing = devices.module(loss.device).is_current_stream_capturing()
-        if capturing or (event and not event.query()):
+        if devices.is_capturing(loss.device) or (event and not event.query()):
             return None
         self._in_transit = loss.to("cpu", non_blocking=True), record_event(loss.device)
         return arrived

@@ -195,9 +195,9 @@ class Stopwatch:
 
 def record_event(device: torch.device) -> Any:
     """Return a timed event on the current stream, or None while a graph is captured."""
-    gpu = devices.module(device)
-    if gpu.is_current_stream_capturing():  # an event in a graph cannot be read
+    if devices.is_capturing(device):  # an event in a graph cannot be read
         return None
+    gpu = devices.module(device)
     event = gpu.Event(enable_timing=True)
     event.record(gpu.current_stream(device))
     return event

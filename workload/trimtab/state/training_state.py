@@ -335,9 +335,10 @@ def _distribute(local: Tensor, pattern: Tensor | None) -> Tensor:
     """Wrap `local` as a DTensor that is sharded like `pattern`, if that is one."""
     if not isinstance(pattern, DTensor):
         return local
-    return DTensor.from_local(
+    spread = DTensor.from_local(
         local, pattern.device_mesh, pattern.placements, shape=pattern.shape, stride=pattern.stride()
     )
+    return spread.to(local.device)  # that moved it to the mesh's, though FSDP2 may offload it
 
 
 def _storage_address(tensor: Tensor) -> int:
