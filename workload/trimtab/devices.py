@@ -63,6 +63,13 @@ def is_capturing(device: torch.device) -> bool:
         return bool(module(device).is_current_stream_capturing())
 
 
+def copy_to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """Start to copy from a GPU. Return the copy, and the event after which it may be read."""
+    gpu = module(tensor.device)
+    with gpu.device(tensor.device):
+        return tensor.to(CPU, non_blocking=True), gpu.current_stream().record_event()
+
+
 def pinned_bytes(size: int, device: torch.device) -> torch.Tensor:
     """Return new host memory that is pinned as by `pin`. A forked child sees zeros there.
 

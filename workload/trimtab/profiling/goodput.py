@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from trimtab import devices
-from trimtab.profiling.timers import record_event
 from trimtab.protocol.ledger import Spent
 
 _LARGEST_LOSS = 1e9  # so that their sum fits in a message
@@ -84,5 +83,5 @@ class GoodputMeter:
         arrived, event = self._in_transit or (None, None)
         if devices.is_capturing(loss.device) or (event and not event.query()):
             return None
-        self._in_transit = loss.to("cpu", non_blocking=True), record_event(loss.device)
+        self._in_transit = devices.copy_to_host(loss)
         return arrived

@@ -129,12 +129,10 @@ class NoiseProbe:
     def end(self) -> None:
         """Start to copy the sample to the host, unless extra backward passes have spoilt it."""
         if self._weights and len(self._squares) == 2 and self._passes == self._weights[2]:
-            squares = torch.stack(self._squares)
-            copy = squares.to("cpu", non_blocking=True)
-            device, done = squares.device, None
-            if devices.is_gpu(device):
-                done = devices.module(device).current_stream(device).record_event()
-            self._copying = copy, done, self._weights
+            squares, done = torch.stack(self._squares), None
+            if devices.is_gpu(squares.device):
+                squares, done = devices.copy_to_host(squares)
+            self._copying = squares, done, self._weights
         self._weights = None
 
     def _measure(self, factor: float) -> None:
