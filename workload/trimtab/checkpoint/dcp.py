@@ -98,28 +98,14 @@ def read_into(folder: Path, slices: dict[str, Slice]) -> None:
         assert isinstance(stored, TensorStorageMetadata)
         boxes = list(piece.boxes())
         for chunk in stored.chunks:
-            if overlaps := [(box, *each) for box in boxes if (each := _overlap(box, chunk))]:
+            bounds = chunk.offsets, chunk.sizes
+            if overlaps := [(box, *each) for box in boxes if (each := box.overlap(*bounds))]:
                 place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
                 with (folder / place.relative_path).open("rb") as stream:
                     stream.seek(place.offset)
                     tensor = torch.load(io.BytesIO(stream.read(place.length)), weights_only=True)
                 for box, in_box, in_chunk in overlaps:
                     box.tensor[in_box].copy_(tensor[in_chunk])
-
-
-def _overlap(
-    piece: Slice, chunk: ChunkStorageMetadata
-) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """Return the indices of the common elements in a slice and in a chunk, if there are any."""
-    in_piece, in_chunk = [], []
-    sides = zip(piece.offset, piece.tensor.shape, chunk.offsets, chunk.sizes, strict=True)
-    for ours, our_size, theirs, their_size in sides:
-        start, end = max(ours, theirs), min(ours + our_size, theirs + their_size)
-        if start >= end:
-            return None
-        in_piece.append(slice(start - ours, end - ours))
-        in_chunk.append(slice(start - theirs, end - theirs))
-    return tuple(in_piece), tuple(in_chunk)
 
 
 def _flatten(skeleton: Skeleton) -> dict[str, tuple[TreePath, Any]]:

@@ -15,6 +15,7 @@ The main messages are defined here, and their parts in:
 - `codec`: encoding, and decoding with every field's type checked
 - `capabilities`: what a job's workers can do
 - `ledger`, `tuning`, `metrics`: goodput, profiles and settings, GPU and network metrics
+- `snapshots`: the settings and the state of snapshots in memory
 - `probe`, `wrappers`: the preflight, and wrappers' launches
 - `redirect`, `interpreters`, `shards`: other formats that both sides must read alike
 """
@@ -31,6 +32,7 @@ from trimtab.protocol.codec import encode as encode
 from trimtab.protocol.ledger import Statement
 from trimtab.protocol.metrics import PodMetrics
 from trimtab.protocol.probe import Probed
+from trimtab.protocol.snapshots import SnapshotKnobs, SnapshotReport
 from trimtab.protocol.tuning import Profile, Settings
 from trimtab.protocol.wrappers import WrapperReport
 
@@ -50,6 +52,7 @@ UUID_PREFIX = "GPU-"
 CONFIG_VARIABLE = "TRIMTAB_AGENT"
 ADDRESS_VARIABLE = "TRIMTAB_POD_IP"
 POD_VARIABLE = "TRIMTAB_POD"
+NODE_VARIABLE = "TRIMTAB_NODE"  # unset in a local run, where each pod counts as a node
 # For workers: the width of a healthy replica. Set only with tensor parallelism.
 WIDTH_VARIABLE = "TRIMTAB_WIDTH"
 # In a local run: the descriptor of a pipe that closes when the run dies, however it dies.
@@ -114,6 +117,7 @@ class Knobs:
     reached_run: int = 1  # in which of the script's runs
     independent_samples: bool = False  # the spec allows micro-batches to be cut anew
     loader_copies: bool = False  # the spec allows loader workers, whatever the dataset holds
+    snapshots: SnapshotKnobs = SnapshotKnobs()
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,8 @@ class Plan:
     nodes: int = 0  # the job's full size
     group: Group | None = None
     knobs: Knobs = Knobs()
+    # The job's secret, by which its agents know each other. The same in all of its Plans.
+    key: str = field(default="", repr=False)
 
     def rank_of(self, pod: str, local_rank: int) -> int | None:
         """Return a worker's rank in this Plan's group, or None if it has none."""
@@ -359,6 +365,7 @@ class Report:
     blocked: Position | None = None  # of the furthest rank that has waited for its peers a while
     lingering: str = ""  # what keeps a process alive whose script has ended
     broken_group: BrokenGroup | None = None  # of the current Plan
+    snapshots: SnapshotReport | None = None
     # These move with every heartbeat, so they are left out of comparisons.
     step: int | None = field(default=None, compare=False)  # steps committed
     quiet_seconds: float = field(default=0.0, compare=False)  # no output, no collective
@@ -366,6 +373,8 @@ class Report:
     failed_seconds: float = field(default=0.0, compare=False)
     failure_seconds: float = field(default=0.0, compare=False)  # since `failure`
     milestone_seconds: float = field(default=0.0, compare=False)  # since `milestone`
+    # The newest step of which this pod's snapshots are mirrored, or held if they have no mirror.
+    snapshot_step: int | None = field(default=None, compare=False)
     # How long it was without a connection to an operator, before this one.
     offline_seconds: float = field(default=0.0, compare=False)
     # The longest recent time from one step to the next, once there is one.

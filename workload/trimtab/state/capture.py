@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import copy
 import io
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +41,20 @@ class Slice:
             offset = tuple(run.start * (dim == stripes.dim) for dim in range(view.ndim))
             yield Slice(view, self.shape, offset)
 
+    def overlap(
+        self, offset: Sequence[int], shape: Sequence[int]
+    ) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+        """Return the indices, in this box and in another, of their common elements, if any."""
+        in_ours, in_theirs = [], []
+        sides = zip(self.offset, self.tensor.shape, offset, shape, strict=True)
+        for ours, our_size, theirs, their_size in sides:
+            start, end = max(ours, theirs), min(ours + our_size, theirs + their_size)
+            if start >= end:
+                return None
+            in_ours.append(slice(start - ours, end - ours))
+            in_theirs.append(slice(start - theirs, end - theirs))
+        return tuple(in_ours), tuple(in_theirs)
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -50,6 +64,23 @@ class Capture:
     slices: dict[str, Slice]
     step: int
     cursor: Cursor | None = None
+    # What only some ranks have, such as a stream's position. A name means the same on all ranks.
+    local: dict[str, bytes] = field(default_factory=dict)
+
+
+class StoredState(Protocol):
+    """All ranks' captures of one step, in a checkpoint or a snapshot. Any rank can read it all."""
+
+    @property
+    def skeleton(self) -> bytes:
+        """Rank 0's."""
+
+    @property
+    def local(self) -> Mapping[str, bytes]:
+        """The union of the captures' `local`. A value is read only when it is asked for."""
+
+    def read_into(self, slices: Mapping[str, Slice]) -> None:
+        """Fill each slice from the stored boxes that overlap it, however those were cut."""
 
 
 Boxes = list[tuple[str, Slice]]  # named, and without stripes

@@ -23,6 +23,7 @@ from trimtab.state.capture import (
     Capture,
     Skeleton,
     Slice,
+    StoredState,
     TensorSpec,
     TreePath,
     dotted,
@@ -48,6 +49,16 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+class LocalState(Protocol):
+    """State that differs between ranks and is no tensor, such as the positions of their streams."""
+
+    def dump(self) -> dict[str, bytes]:
+        """Return what this rank holds, by names that do not depend on which rank that is."""
+
+    def load(self, stored: Mapping[str, bytes]) -> None:
+        """Take what this rank needs of all ranks' dumps. The rest of the state is loaded."""
+
+
 class TrainingState:
     """The script's model, optimizers and `state=` extras, with the step and the data cursor.
 
@@ -68,6 +79,7 @@ class TrainingState:
         self._parameter_stripes = stripes
         self._model, self.optimizers = _unwrap(model), Optimizers(optimizer)
         self.extras = dict(extras)
+        self.local: list[LocalState] = []
         for name, extra in self.extras.items():
             for method in ("state_dict", "load_state_dict"):
                 if not callable(getattr(extra, method, None)):
@@ -102,7 +114,16 @@ class TrainingState:
         """Return the state for a peer or a checkpoint. It copies no tensor."""
         (skeleton, tensors), stripes = self._flatten(), self._all_stripes()
         slices = {name: _slice(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
-        return Capture(skeleton.encode(), slices, self.step, self.cursor)
+        local = {name: data for each in self.local for name, data in each.dump().items()}
+        return Capture(skeleton.encode(), slices, self.step, self.cursor, local)
+
+    def restore(self, stored: StoredState) -> None:
+        """Load a checkpoint or a snapshot, which may have been sharded in another way."""
+        capture = self.prepare(stored.skeleton)
+        stored.read_into(capture.slices)
+        self.adopt(capture)
+        for each in self.local:
+            each.load(stored.local)
 
     def prepare(self, skeleton: bytes) -> Capture:
         """Return tensors to receive a donor's state in. Filling them overwrites this worker's."""
