@@ -1,5 +1,6 @@
 """The agent's table of Elastic workers, on a clock that the test moves, with no process."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from trimtab.agent import worker_table
 from trimtab.agent.worker_table import WorkerTable
 from trimtab.pod.ipc import Heartbeat
 from trimtab.protocol import (
+    BrokenGroup,
     Cause,
     Failure,
     Group,
@@ -39,11 +41,12 @@ def table_of_two(plan):
     return table
 
 
-def heartbeat(table, local, step=None, **fields):
+def heartbeat(table, local, step=None, broken=None, **fields):
     worker = WorkerReport(**{"stage": Stage.MEMBER, "born": 2, "group": 3} | fields)
-    table.record_heartbeat(
-        Heartbeat(local, ELASTIC_LOOP, worker, timeout_seconds=1e6, step=step), lambda _: None
+    sent = Heartbeat(
+        local, ELASTIC_LOOP, worker, timeout_seconds=1e6, step=step, broken_group=broken
     )
+    table.record_heartbeat(sent, lambda _: None)
 
 
 def test_a_new_worker_that_never_reaches_join_is_started_again(clock):
@@ -86,6 +89,19 @@ def test_a_worker_that_stands_by_hides_no_hang(clock):
     heartbeat(table, 1, stage=Stage.STANDBY)
     clock.now += 30
     assert table.amend(Report()).quiet_seconds == 30
+
+
+def test_why_the_current_group_broke_is_reported_in_one_line_that_keeps_nccls_cause(clock):
+    table = table_of_two(GROUPED)
+    heartbeat(table, 0, broken=BrokenGroup(1, "of an earlier group"))
+    assert table.amend(Report()).broken_group is None
+    heartbeat(table, 0, broken=BrokenGroup(2, "NCCL error " * 99 + "\nLast error:\nno interface"))
+    cause = table.amend(Report()).broken_group.cause
+    assert len(cause) == 300 and cause.endswith("NCCL error Last error: no interface")
+    heartbeat(table, 1, broken=(redone := BrokenGroup(2, "out of memory", deliberate=True)))
+    assert table.amend(Report()).broken_group == redone
+    table.follow(dataclasses.replace(GROUPED, number=3))
+    assert table.amend(Report()).broken_group is None
 
 
 def test_a_slot_keeps_its_gpu_and_its_crashes_until_a_worker_has_lasted(clock):
