@@ -151,6 +151,21 @@ def test_a_cache_that_the_script_has_filled_takes_the_knob_away():
     assert loops[0].session.profile().settings.activation_checkpointing is None
 
 
+def test_hugging_faces_switch_is_off_without_gradients_where_older_versions_drop_the_cache():
+    switches = []
+
+    def looking(model, text):
+        for enabled in False, True:
+            with torch.set_grad_enabled(enabled):
+                switches.append(model.is_gradient_checkpointing)
+        return models.loss_of(model, text)
+
+    loop = Loop("elastic", models.build("llama"), list(models.DATA))
+    loop.ask(ON)
+    loop.train(2, loss_of=looking)
+    assert switches[-2:] == [False, True]
+
+
 @pytest.mark.parametrize(("independent", "fits"), [(True, 0), (False, 2)])
 def test_a_script_gets_it_back_if_one_sample_or_a_whole_micro_batch_needs_it(independent, fits):
     model = models.build("llama")

@@ -35,6 +35,16 @@ class ImpureBlock(BaseException):
     """A checkpointed block has side effects, so it must not be run a second time."""
 
 
+class _WithGradients:
+    """A value for Hugging Face's switch that is on only where a backward pass can follow.
+
+    Older versions drop the cache under `no_grad` too, and a script may be filling one there.
+    """
+
+    def __bool__(self) -> bool:
+        return torch.is_grad_enabled()
+
+
 class ActivationCheckpointing:
     """Finds a model's blocks, checks that they can run twice, and wraps them for a step."""
 
@@ -71,7 +81,7 @@ class ActivationCheckpointing:
             if self.possible and (examine or (change and not self.proven)):
                 stack.enter_context(self._comparing_buffers())
             for module in self._switches if change else ():
-                switch = {_FLAG: wanted, _FUNCTION: self._checkpoint}
+                switch = {_FLAG: wanted and _WithGradients(), _FUNCTION: self._checkpoint}
                 stack.enter_context(replaced(module, **switch))
             if self._switches and self.possible and (change or examine):
                 check = functools.partial(self._refuse_prefix, change)
