@@ -9,12 +9,15 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from tests.standin import ranks
 from trimtab.distributed import collectives, forming, nccl
 from trimtab.distributed.communicator import Interrupted
 from trimtab.errors import Fatal
 from trimtab.loops.elastic import transfer
+from trimtab.parallel.data import gradients
+from trimtab.parallel.tensor.sharding import Sharding
 from trimtab.protocol import Pace
 from trimtab.worker.watchdog import Watchdog, WatchdogPhase
 
@@ -247,6 +250,42 @@ def hang_one_gpu(how):
 @pytest.mark.parametrize("how", ["polling", "blocked"])
 def test_a_gpu_that_hangs_is_late_and_one_that_waits_for_it_is_not(how):
     assert on_ranks(2, hang_one_gpu, how) == [0, 0]
+
+
+def reduce_for_a_late_peer():
+    """Rank 1 is late for a step of many buckets, and rank 0's script synchronizes its GPU."""
+    group = form()
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(6))).to(ranks.device())
+    gradients._FIRST_BUCKET_BYTES = gradients._BUCKET_BYTES = 1
+    nccl._MAX_QUEUED_JOBS, seen = 2, []
+    reducer = gradients.GradientReducer(
+        Sharding(model, torch.optim.SGD(model.parameters()), 1, None, None, 0)
+    )
+    before = group._launches
+
+    def look():
+        while group._launches < before + 3:
+            time.sleep(0.01)
+        time.sleep(0.3)
+        seen.extend([group.awaits_peers(), group._launches - before])
+        signals().set("seen", "")
+
+    if ranks.rank():
+        signals().wait(["seen"])
+    else:
+        threading.Thread(target=look).start()
+    reducer.begin(group)
+    reducer.backward(model(ones(2)).sum(), last=True)
+    torch.standin.synchronize()
+    reducer.reduce_remaining()
+    reducer.owned_squared_norm()
+    group.wait()
+    assert ranks.rank() or seen == [True, 3]
+
+
+@pytest.mark.slow
+def test_buckets_that_wait_for_a_peer_count_as_waiting_and_never_fill_the_launch_queue():
+    assert on_ranks(2, reduce_for_a_late_peer) == [0, 0]
 
 
 def interleave_jobs_and_layers():

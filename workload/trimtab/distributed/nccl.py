@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _OLDEST_TORCH = "2.7"  # It has `get_error`, and NCCL 2.26, which torchft and NVRx also require.
 _POLL_SECONDS = 50e-6
 _MAX_QUEUED = 16  # Far more would fill CUDA's launch queue, and block the host inside NCCL.
+_MAX_QUEUED_JOBS = 128  # Their stream has no layers' kernels between its collectives.
 _FLUSH_SECONDS = 0.1  # An abort drops what NCCL's proxy thread has yet to send.
 
 _REQUIRED_VARIABLES = {
@@ -118,16 +119,7 @@ class NcclCommunicator(Communicator):
         self.check()
 
     def wait_on_stream(self) -> None:
-        if not self._launched:
-            return
-        with self._guarded():
-            with self._calling_nccl():
-                while self._launched:
-                    self._launched.pop(0).wait()  # This only orders the streams.
-            self._queued.append(_Queued(self._reached, self._record_event()))
-            if len(self._queued) > _MAX_QUEUED:
-                self._await_event(self._queued[0].ended)
-                self._queued.popleft()
+        self._queue_launched(_MAX_QUEUED)
 
     def skip_wait(self) -> None:
         if self._launches > self._confirmed:
@@ -150,6 +142,7 @@ class NcclCommunicator(Communicator):
         self._job_stream.wait_event(self._record_event())
         with self._gpu.stream(self._job_stream):
             job()
+            self._queue_launched(_MAX_QUEUED_JOBS)
 
     def wait_for_jobs(self) -> None:
         if self._job_stream is not None:
@@ -201,6 +194,19 @@ class NcclCommunicator(Communicator):
         self.all_reduce(total)
         self._confirmed = self._launches
         return total, nonce * self.size * (self.size + 1) // 2
+
+    def _queue_launched(self, limit: int) -> None:
+        """Make the current stream wait for what was launched, and the host beyond `limit` such."""
+        if not self._launched:
+            return
+        with self._guarded():
+            with self._calling_nccl():
+                while self._launched:
+                    self._launched.pop(0).wait()  # This only orders the streams.
+            self._queued.append(_Queued(self._reached, self._record_event()))
+            while len(self._queued) > limit:
+                self._await_event(self._queued[0].ended)
+                self._queued.popleft()
 
     def _await_collectives(self) -> None:
         self.wait_on_stream()

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trimtab import devices
 from trimtab.distributed.communicator import Communicator
 from trimtab.errors import Fatal
 from trimtab.parallel.tensor.part import Part
@@ -282,7 +283,8 @@ class GradientReducer:
                 slot.view.zero_()
         if bucket.shard_reducer:
             self._group.submit(functools.partial(bucket.shard_reducer.run, self._group))
-        elif self._parts:  # It must keep its place among the shards' jobs.
+        elif self._parts or devices.is_gpu(bucket.flat.device):
+            # It must keep its place among the shards' jobs, and a GPU's backlog must be watched.
             self._group.submit(functools.partial(self._group.all_reduce, bucket.flat))
         else:
             self._group.all_reduce(bucket.flat)
