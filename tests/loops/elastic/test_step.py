@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from tests.loops.elastic import recipe
 from trimtab.checkpoint import schedule
 from trimtab.distributed.communicator import Communicator, Interrupted
 from trimtab.parallel.data import gradients
+from trimtab.pod.ipc import Heartbeat
+from trimtab.protocol import BrokenGroup, decode
 
 
 @pytest.fixture(autouse=True)
@@ -64,16 +67,19 @@ def test_rare_events_are_logged_at_info_and_ordinary_steps_are_not(tmp_path, cap
     ]
 
 
-def test_a_broken_group_is_logged_with_its_cause(caplog):
+def test_a_broken_group_is_logged_and_reported_with_its_cause(caplog, monkeypatch):
     def lose_peer(*_):
         raise Interrupted("a peer has gone")
 
     caplog.set_level(logging.INFO, "trimtab.loops.elastic")
     _, run = join()
     run._manager.member.group.check = lose_peer
+    sent = []
+    monkeypatch.setattr(run._session, "_agent", SimpleNamespace(sendall=sent.append))
     with pytest.raises(RuntimeError, match="the connection to another worker broke"):
         train(run, 1, lose_peer)
     assert caplog.messages[-1] == "The group of plan 0 broke: a peer has gone"
+    assert decode(sent[-1], Heartbeat).broken_group == BrokenGroup(0, "a peer has gone")
 
 
 def test_a_script_that_sets_up_no_logging_hears_nothing(tmp_path, caplog):
