@@ -4,6 +4,7 @@
 - `schedule`: when to save, and the report of what became of each save.
 - `staging`: a rank's share of the state, copied to the host while training waits.
 - `writing`: the background threads' protocol, and `dcp`: the files that they write.
+- `reading`: a checkpoint, as the training state loads it.
 - `folder` and `manifest`: one checkpoint, and the file that makes it complete.
 - `store`: the checkpoints of a run.
 - `retention`: which old checkpoints are deleted or set aside, in either format.

@@ -14,10 +14,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trimtab.checkpoint import choosing, claim, dcp, staging
-from trimtab.checkpoint.folder import MANIFEST, SKELETON, CheckpointError, Folder, Refused
+from trimtab.checkpoint import choosing, claim, staging
+from trimtab.checkpoint.folder import MANIFEST, CheckpointError, Folder, Refused
 from trimtab.checkpoint.manifest import Ending, Manifest, read_manifest
 from trimtab.checkpoint.markers import Markers
+from trimtab.checkpoint.reading import StoredCheckpoint
 from trimtab.checkpoint.runs import RunFolder
 from trimtab.checkpoint.schedule import SaveSchedule, describe_error
 from trimtab.checkpoint.store import CheckpointStore
@@ -99,8 +100,8 @@ class Checkpointer:
         run = self.run
         origin = run.job, run.number, run.checkpoint_path, run.start_from
         manifest = Manifest(capture.step, *origin, ending, capture.cursor)
-        save = Save(folder, rank, world, capture.skeleton, request, manifest, awaited=bool(ending))
-        self._save = save
+        save = Save(folder, rank, world, capture.skeleton, capture.local, request, manifest)
+        self._save, save.awaited = save, bool(ending)
         boxes, contents = staging.share(capture, rank, world)
         staged: Boxes | Exception
         try:
@@ -173,13 +174,11 @@ class Checkpointer:
     def load(self, folder: str, state: TrainingState) -> None:
         """Load what `newest` returned, on this worker or another."""
         path = Path(folder)
-        broke = choosing.is_own_break(self.run, read_manifest(path))
-        self.stopped = broke and choosing.is_followed(self.run)
-        capture = state.prepare((path / SKELETON).read_bytes())
-        dcp.read_into(path, capture.slices)
-        state.adopt(capture)
+        manifest = read_manifest(path)
+        self.stopped = choosing.is_own_break(self.run, manifest) and choosing.is_followed(self.run)
+        state.restore(StoredCheckpoint(path, manifest))
         self._schedule.restart_interval()
-        self._schedule.update(step=capture.step, path=folder)
+        self._schedule.update(step=state.step, path=folder)
 
     def _write(
         self, save: Save, staged: Boxes | Exception, contents: staging.Contents, blocked: float

@@ -2,6 +2,7 @@
 
 A `.distcp` file is a run of `torch.save` archives, one for each chunk of a tensor and each other
 value. `.metadata` is a pickled index of them, whose entries are torch's private `_StorageInfo`.
+A rank's `Capture.local` follows its archives, where torch does not look.
 
 torch's `FileSystemWriter` would not avoid that class: it returns one for each item, and those would
 have to reach rank 0 in the receipts. Nor does it checksum what it writes, so every file would have
@@ -13,7 +14,7 @@ from __future__ import annotations
 import io
 import math
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,9 +47,14 @@ class DcpItem(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
-def write_data(path: Path, boxes: Boxes, skeleton: Skeleton | None) -> tuple[list[DcpItem], Digest]:
-    """Write one rank's file. Rank 0 passes the skeleton, and so writes all that is no tensor."""
-    items = []
+def write_data(
+    path: Path, boxes: Boxes, skeleton: Skeleton | None, local: Mapping[str, bytes]
+) -> tuple[list[DcpItem], dict[str, tuple[str, int, int]], Digest]:
+    """Write one rank's file, and return its items, the places of `local`, and its digest.
+
+    Rank 0 passes the skeleton, and so writes all that is no tensor.
+    """
+    items, places = [], {}
     with files.create(path) as sink:
         for name, piece in boxes:
             place = sink.save(piece.tensor)
@@ -56,7 +62,10 @@ def write_data(path: Path, boxes: Boxes, skeleton: Skeleton | None) -> tuple[lis
         for name, (_, value) in (_flatten(skeleton) if skeleton else {}).items():
             if value is not HOLE:
                 items.append(DcpItem(name, path.name, *sink.save(value)))
-    return items, sink.digest
+        for name, data in local.items():
+            places[name] = path.name, sink.digest.size, len(data)
+            sink.write(data)
+    return items, places, sink.digest
 
 
 def encode_metadata(skeleton: Skeleton, items: Iterable[DcpItem]) -> bytes:
@@ -90,7 +99,7 @@ def encode_metadata(skeleton: Skeleton, items: Iterable[DcpItem]) -> bytes:
     return pickle.dumps(metadata)
 
 
-def read_into(folder: Path, slices: dict[str, Slice]) -> None:
+def read_into(folder: Path, slices: Mapping[str, Slice]) -> None:
     """Fill each slice from the chunks that overlap it, however they were cut."""
     metadata = FileSystemReader(folder).read_metadata()
     for name, piece in slices.items():
@@ -101,11 +110,16 @@ def read_into(folder: Path, slices: dict[str, Slice]) -> None:
             bounds = chunk.offsets, chunk.sizes
             if overlaps := [(box, *each) for box in boxes if (each := box.overlap(*bounds))]:
                 place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
-                with (folder / place.relative_path).open("rb") as stream:
-                    stream.seek(place.offset)
-                    tensor = torch.load(io.BytesIO(stream.read(place.length)), weights_only=True)
+                data = read_range(folder / place.relative_path, place.offset, place.length)
+                tensor = torch.load(io.BytesIO(data), weights_only=True)
                 for box, in_box, in_chunk in overlaps:
                     box.tensor[in_box].copy_(tensor[in_chunk])
+
+
+def read_range(path: Path, position: int, length: int) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(position)
+        return stream.read(length)
 
 
 def _flatten(skeleton: Skeleton) -> dict[str, tuple[TreePath, Any]]:

@@ -14,10 +14,11 @@ from trimtab.errors import Fatal
 MANIFEST = "manifest.json"
 METADATA = ".metadata"
 SKELETON = "skeleton.pt"
+LOCAL = "local.json"  # where in the data files each value of `Capture.local` lies, if there are any
 
 _NAME = re.compile(r"step-(\d+)-plan-(\d+)-([0-9a-f]{16})(?:-(\d+))?")
 _OWN_FILE = re.compile(
-    r"(manifest\.json|\.metadata|skeleton\.pt|__\d+_0\.distcp|__\d+\.part|__\d+\.failed)(\.tmp)?"
+    r"((manifest|local)\.json|\.metadata|skeleton\.pt|__\d+(_0\.distcp|\.part|\.failed))(\.tmp)?"
 )
 
 

@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from trimtab.checkpoint import dcp, files
 from trimtab.checkpoint.files import Digest
-from trimtab.checkpoint.folder import MANIFEST, METADATA, SKELETON, CheckpointError, Folder
+from trimtab.checkpoint.folder import LOCAL, MANIFEST, METADATA, SKELETON, CheckpointError, Folder
 from trimtab.checkpoint.manifest import Manifest
 from trimtab.checkpoint.staging import Contents
 from trimtab.state import drift
@@ -46,6 +46,7 @@ class Save:
     rank: int
     world: int
     skeleton: bytes
+    local: dict[str, bytes]
     request: int
     manifest: Manifest  # but for its files
     awaited: bool = False  # all ranks wait for its end, and for each other
@@ -71,8 +72,9 @@ class Save:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self.folder.data_file(self.rank).unlink(missing_ok=True)  # of an attempt that failed
         skeleton = Skeleton.decode(self.skeleton) if self.rank == 0 else None
-        items, digest = dcp.write_data(self.folder.data_file(self.rank), boxes, skeleton)
-        receipt = {**contents._asdict(), "digest": digest, "items": items}
+        path = self.folder.data_file(self.rank)
+        items, places, digest = dcp.write_data(path, boxes, skeleton, self.local)
+        receipt = {**contents._asdict(), "digest": digest, "items": items, "local": places}
         files.publish(self.folder.receipt_file(self.rank), json.dumps(receipt).encode())
 
     def report_failure(self, reason: str) -> None:
@@ -148,6 +150,9 @@ class Save:
         digests = {folder.data_file(rank).name: Digest(*receipts[rank]["digest"]) for rank in ranks}
         for name, data in ((SKELETON, self.skeleton), (METADATA, metadata)):
             digests[name] = files.publish(folder.path / name, data)
+        # Of ranks that have the same name, the first counts.
+        if places := {name: at for each in receipts[::-1] for name, at in each["local"].items()}:
+            digests[LOCAL] = files.publish(folder.path / LOCAL, json.dumps(places).encode())
         return digests
 
     def _seal(self, digests: dict[str, Digest]) -> None:
