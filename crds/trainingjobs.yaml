@@ -162,6 +162,7 @@ spec:
                 default:
                   maxRetries: 3
                   mode: Auto
+                  snapshots: Auto
                 description: How Trimtab responds to faults.
                 properties:
                   hangTimeout:
@@ -187,6 +188,17 @@ spec:
                     - Auto
                     - Recommend
                     - Disabled
+                    type: string
+                  snapshots:
+                    default: Auto
+                    description: How often trimtab.manage and manage_trainer copy the training state to
+                      memory, here and on another node, to resume from after a fault. Auto takes as many
+                      as 2% of the time allows, and EveryStep one for each step, whatever that costs.
+                      "Off", which YAML needs in quotes, takes none.
+                    enum:
+                    - Auto
+                    - EveryStep
+                    - 'Off'
                     type: string
                 type: object
               schedulingTimeout:
@@ -4432,6 +4444,15 @@ spec:
               plan:
                 description: Private. The newest Plan.
                 properties:
+                  edits:
+                    description: How often that list has changed in this Plan.
+                    type: integer
+                  faulty:
+                    description: The node ranks of the pods that are on a faulty node, and so take no
+                      snapshots.
+                    items:
+                      type: integer
+                    type: array
                   graceful:
                     default: false
                     description: Whether the previous Plan's workers get SIGTERM and the grace period.

@@ -59,8 +59,8 @@ async def until(condition):
 
 
 @contextlib.asynccontextmanager
-async def started(backend, on_result=lambda *_: None):
-    reconciler = Reconciler(backend, on_result)
+async def started(backend, on_result=lambda *_: None, secret=None):
+    reconciler = Reconciler(backend, on_result, secret)
     await reconciler.agent_server.listen("127.0.0.1", 0)
     try:
         yield reconciler
@@ -157,3 +157,27 @@ async def test_the_runbook_finds_a_failed_reconcile_in_the_log(caplog):
     await until(lambda: caplog.messages)
     assert re.search(pattern, caplog.messages[0])
     assert task.cancel()
+
+
+async def keys_of(secret, *jobs):
+    """Start an operator, and return the key that it sends to each job's agents."""
+    keys, backend = {}, FakeBackend()
+    async with started(backend, secret=secret) as reconciler:
+        reconciler.agent_server.publish = lambda uid, plan: keys.setdefault(uid, plan)
+        for job in jobs:
+            snapshot = World().snapshot()
+            snapshot.job.metadata.uid = job
+            backend.snapshot = snapshot
+            reconciler.wake(job)
+            await until(lambda job=job: job in keys)
+            shown = repr(keys[job]) + backend.snapshot.job.model_dump_json()
+            assert len(keys[job].key) == 64 and keys[job].key not in shown
+    return [keys[job].key for job in jobs]
+
+
+async def test_each_job_has_its_own_key_which_outlives_the_operator():
+    first, second = await keys_of(b"secret", "a", "b")
+    assert first != second
+    assert await keys_of(b"secret", "a") == [first]
+    others = [await keys_of(secret, "a") for secret in (b"another", None, None)]
+    assert len({first, *(key for [key] in others)}) == 4

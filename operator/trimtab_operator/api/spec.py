@@ -9,6 +9,7 @@ from pydantic import Field
 
 from trimtab_operator.api.base import DURATION, Duration, Mode, Model
 from trimtab_operator.api.queues import Gang, implied_gang
+from trimtab_operator.api.snapshots import SnapshotMode
 from trimtab_operator.api.tuning import Tuning
 
 TRAINER = "trainer"
@@ -51,6 +52,12 @@ class Remediation(Model):
     """Restart the workers when none has written output or begun a collective for this long, such
     as 30m. Unset, a quiet script is left alone, since compiling and evaluating look the same. In
     Trimtab's loops it limits one step, and by default follows the steps' history."""
+
+    snapshots: SnapshotMode = SnapshotMode.AUTO
+    """How often trimtab.manage and manage_trainer copy the training state to memory, here and on
+    another node, to resume from after a fault. Auto takes as many as 2% of the time allows, and
+    EveryStep one for each step, whatever that costs. "Off", which YAML needs in quotes, takes
+    none."""
 
 
 class TensorParallel(Model):

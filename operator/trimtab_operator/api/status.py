@@ -158,6 +158,10 @@ class PlanRecord(Model):
     """The script's run in which that step was, unless it is the first."""
     group: GroupRecord | None = None
     """The membership of the Elastic loop."""
+    faulty: list[int] | None = None
+    """The node ranks of the pods that are on a faulty node, and so take no snapshots."""
+    edits: int | None = None
+    """How often that list has changed in this Plan."""
 
 
 class CheckpointRecord(Model):

@@ -10,7 +10,9 @@ The operator's other loops (nodes, probes, power) run under `run_periodically`.
 import asyncio
 import contextlib
 import dataclasses
+import hmac
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -55,10 +57,16 @@ class _JobLoop:
 
 
 class Reconciler:
-    """Drives a backend's jobs. Create it in a running event loop, then start `agent_server`."""
+    """Drives a backend's jobs. Create it in a running event loop, then start `agent_server`.
 
-    def __init__(self, backend: Backend, on_result: OnResult = lambda *_: None) -> None:
+    Each job's key is derived from `secret`. Where pods outlive this process, so must the secret.
+    """
+
+    def __init__(
+        self, backend: Backend, on_result: OnResult = lambda *_: None, secret: bytes | None = None
+    ) -> None:
         self._backend, self._on_result = backend, on_result
+        self._secret = secret or secrets.token_bytes()
         self._clock = AwakeClock()
         self._loops: dict[str, _JobLoop] = {}  # by UID
         self._training: set[str] = set()  # the jobs whose Plan has pods
@@ -154,7 +162,8 @@ class Reconciler:
             await self._backend.store_status(job, outcome.status)
 
         # 4. Act. The agents come first, since a recovery is waiting for its Plan.
-        self.agent_server.publish(uid, current_plan(job.spec, outcome.status))
+        key = hmac.new(self._secret, f"key of job {uid}".encode(), "sha256").hexdigest()
+        self.agent_server.publish(uid, current_plan(job.spec, outcome.status, key))
         self.agent_server.assign(uid, outcome.assignments)
         self.agent_server.acknowledge(uid, outcome.receipts)
         # Every action gets to finish, even if one fails, so that none overlaps the next reconcile.

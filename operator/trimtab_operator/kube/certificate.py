@@ -1,7 +1,8 @@
 """The operator's TLS identity: self-signed, pinned by every pod, and kept in a Secret.
 
 Pods outlive the operator, so it is made once and never expires. If it is lost, a new one
-reaches running pods through an annotation: see `pods.manifests.Injection`.
+reaches running pods through an annotation: see `pods.manifests.Injection`. The jobs' keys
+are derived from the private key, so they last as long.
 """
 
 import base64

@@ -85,7 +85,7 @@ async def serve(settings: OperatorSettings) -> None:
     # The jobs' side.
     durations, address = ReconcileHistogram(), settings.bind_address
     backend = KubernetesBackend(state, nodes, leases, injection, settings.network_policy)
-    reconciler = Reconciler(backend, partial(durations.observe, "job"))
+    reconciler = Reconciler(backend, partial(durations.observe, "job"), secret=key.encode())
     tls = certificate.server_context(pem, key)
     await reconciler.agent_server.listen(address, settings.port, tls)
 

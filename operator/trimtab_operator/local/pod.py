@@ -59,6 +59,7 @@ class LocalPod:
             protocol.POD_VARIABLE: self.view.name,
             protocol.ADDRESS_VARIABLE: LOOPBACK,
         }
+        variables.pop(protocol.NODE_VARIABLE, None)  # so each pod counts as a node
         reader, writer = os.pipe()  # not asyncio's, with which `wait` outlasts the agent's orphans
         lifeline, self._lifeline = os.pipe()  # its closing tells the agent that the run has died
         variables[protocol.LIFELINE_VARIABLE] = str(lifeline)

@@ -28,7 +28,7 @@ from trimtab_operator.policy.recovery import (
     retries,
 )
 from trimtab_operator.policy.snapshot import Snapshot
-from trimtab_operator.policy.status import conditions, downtime, goodput, progress
+from trimtab_operator.policy.status import conditions, downtime, goodput, progress, snapshots
 from trimtab_operator.policy.tuning import diagnosis, tuner
 
 
@@ -66,6 +66,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
     # 7. No stage from here on makes a Plan, so any downtime has begun. The step and the speed
     #    come after all else, since they are mostly stored only if status is written anyway.
     downtime.start_clock(ctx)
+    snapshots.record_faulty_pods(ctx)
     progress.record_step(ctx, position)
     diagnosis.record_performance(ctx, measured)
     conditions.set_telemetry_available(ctx)

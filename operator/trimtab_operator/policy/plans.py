@@ -6,16 +6,21 @@ The reconciler calls `current_plan` once the status is stored, and sends the res
 from typing import Any
 
 from trimtab.protocol import Group, Knobs, Plan
+from trimtab.protocol.snapshots import SnapshotKnobs
 from trimtab.protocol.tuning import Settings
 from trimtab_operator.api.base import Mode, duration_seconds
+from trimtab_operator.api.snapshots import SnapshotMode
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.api.status import CheckpointRecord, Phase, PlanRecord, Status
 from trimtab_operator.policy.recovery import liveness
 from trimtab_operator.policy.tuning import trials
 
 
-def current_plan(spec: Spec, status: Status) -> Plan:
-    """Return the job's Plan: who trains, where they rendezvous, and with which settings."""
+def current_plan(spec: Spec, status: Status, key: str = "") -> Plan:
+    """Return the job's Plan: who trains, where they rendezvous, and with which settings.
+
+    `key` is the job's secret, which status must not hold.
+    """
     return Plan(
         number=status.plan.number,
         pods=tuple(status.pods[: status.plan.size]),
@@ -27,6 +32,7 @@ def current_plan(spec: Spec, status: Status) -> Plan:
         nodes=spec.nodes,
         group=_group(status.plan),
         knobs=_knobs(spec, status),
+        key=key,
     )
 
 
@@ -44,9 +50,10 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
     auto = spec.remediation.mode is Mode.AUTO
     tuned = status.tuning
     settings = Settings(tuned.revision, **dict(trials.wanted(tuned))) if tuned else Settings()
+    # All that can change a knob within one Plan also makes one of these grow.
+    counters = status.observed_generation, asked.requests, asked.answered, settings.revision
     return Knobs(
-        # All that can change a knob within one Plan also makes one of these grow.
-        revision=status.observed_generation + asked.requests + asked.answered + settings.revision,
+        revision=sum(counters) + (status.plan.edits or 0),
         hang_timeout=duration_seconds(timeout) if timeout else None,
         checkpoint_interval=None if interval == "auto" else duration_seconds(interval),
         checkpoint_keep=spec.checkpoint.keep if spec.checkpoint else Knobs.checkpoint_keep,
@@ -60,6 +67,11 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         reached_run=status.plan.reached_run or 1,
         independent_samples=spec.tuning.allows_resplitting,
         loader_copies=spec.tuning.allows_loader_copies,
+        snapshots=SnapshotKnobs(
+            enabled=spec.remediation.snapshots is not SnapshotMode.OFF,
+            every_step=spec.remediation.snapshots is SnapshotMode.EVERY_STEP,
+            faulty=tuple(status.pods[rank] for rank in status.plan.faulty or ()),
+        ),
     )
 
 

@@ -144,6 +144,7 @@ def _inject_agent(job: TrainingJob, spec: Object, trainer: Object, injection: In
     env.append({"name": protocol.CONFIG_VARIABLE, "value": config.replace("$", "$$")})
     env.append(env_from_field(protocol.POD_VARIABLE, "metadata.name"))
     env.append(env_from_field(protocol.ADDRESS_VARIABLE, "status.podIP"))
+    env.append(env_from_field(protocol.NODE_VARIABLE, "spec.nodeName"))
     trainer["command"] = agent_launch.agent_command(job.spec, f"{HOME}/trimtab")
     trainer.pop("args", None)
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
