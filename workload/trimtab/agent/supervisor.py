@@ -24,6 +24,7 @@ from trimtab.agent.operator_client import OperatorClient
 from trimtab.agent.outcome.oom import OomDetector
 from trimtab.agent.preflight import Preflight
 from trimtab.agent.process_manager import LauncherError, ProcessManager
+from trimtab.agent.snapshots.service import SnapshotService
 from trimtab.pod import command, environment, ports
 from trimtab.pod.command import CommandError, Program
 from trimtab.pod.ipc import SOCKET_VARIABLE, StartWorkers
@@ -58,6 +59,7 @@ class Supervisor:
             self._manager.release,
         )
         self._metrics = MetricsMonitor(address, config.gpus, program.processes, self._on_change)
+        self._snapshots = SnapshotService(pod, address)
         self._store_port = ports.reserve(address)
         self._newest = self._applied = Plan(0)  # they differ while processes are being changed
         self._oom_detector = OomDetector()
@@ -77,6 +79,7 @@ class Supervisor:
         if lifeline := os.environ.pop(protocol.LIFELINE_VARIABLE, None):
             os.set_inheritable(int(lifeline), False)
             loop.add_reader(int(lifeline), self._on_lifeline_closed, int(lifeline))
+        self._snapshots.start()
         await self._manager.open()
         client = asyncio.create_task(self._client.run())
         metrics = asyncio.create_task(self._metrics.run())
@@ -109,6 +112,7 @@ class Supervisor:
         if (plan.number, plan.knobs.revision) <= (newest.number, newest.knobs.revision):
             return
         self._newest = plan
+        self._snapshots.follow(plan)
         self._manager.follow(plan)
         attempt = self._manager.attempt
         same_workers = attempt.continues_in(plan) if attempt else plan.number == newest.number
@@ -191,9 +195,10 @@ class Supervisor:
         report = self._metrics.amend(self._state())
         failure = self._oom_detector.explain(self._manager.fatal or report.failure)
         age = max(time.time() - failure.time, 0.0) if failure and failure.time else 0.0
-        return dataclasses.replace(
+        report = dataclasses.replace(
             report, failure=failure, failure_seconds=age, overlap=self._overlap
         )
+        return self._snapshots.amend(report)
 
     def _state(self) -> Report:
         """Return the Report of the processes, without metrics."""

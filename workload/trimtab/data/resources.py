@@ -30,7 +30,7 @@ class FreeResources:
         num_ranks = max(1, int(ranks)) if ranks.isdecimal() else 1
         cpus = min([_allowed_cpus(), *map(_cpu_quota, cgroups.folders(root, "cpu"))])
         available = cgroups.read_table(root / "proc/meminfo").get("MemAvailable", 0) * 1024
-        memory = min([available, *map(_free_memory, cgroups.folders(root, "memory"))])
+        memory = min([available, *map(cgroups.free_memory, cgroups.folders(root, "memory"))])
         shared = 0
         with suppress(OSError):
             disk = os.statvfs(root / "dev/shm")
@@ -76,14 +76,3 @@ def _cpu_quota(group: Path) -> float:
     if len(words) == 2 and all(word.isdecimal() for word in words):
         return int(words[0]) / int(words[1])
     return float("inf")
-
-
-def _free_memory(group: Path) -> float:
-    limit = cgroups.memory_limit(group)
-    used = cgroups.read(group / "memory.current") or cgroups.read(group / "memory.usage_in_bytes")
-    if limit is None or not used.isdecimal():
-        return float("inf")
-    # The kernel drops these pages before it kills anything. /dev/shm's are not among them.
-    stat = cgroups.read_table(group / "memory.stat")
-    cache = sum(stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file"))
-    return limit - int(used) + cache

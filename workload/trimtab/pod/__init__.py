@@ -3,6 +3,7 @@
 None of it imports torch, or any of those three packages.
 
 - `ipc`: the messages that they send each other
+- `snapshot_link`: requests about snapshots, within a pod and between a job's pods
 - `command`: the container's command, parsed into a `Program`
 - `wrapper_text`: what a wrapper's text says of how it starts training
 - `environment`: the variables that launchers, workers and wrappers get

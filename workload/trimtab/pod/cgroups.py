@@ -1,6 +1,6 @@
 """Read this process's control groups, of version 1 or 2. What cannot be read is empty.
 
-The agent counts OOM kills with it, and the data loader measures its free memory and CPUs.
+The agent counts OOM kills and budgets snapshots with it. The loader measures what is free.
 """
 
 from collections.abc import Iterator
@@ -27,6 +27,18 @@ def memory_limit(group: Path) -> int | None:
     limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
     # Version 1 writes "none" as a number near 2**63.
     return int(limit) if limit.isdecimal() and int(limit) < 2**62 else None
+
+
+def free_memory(group: Path) -> float:
+    """Return how many more bytes a cgroup can take, which is infinite if it has no limit."""
+    limit = memory_limit(group)
+    used = read(group / "memory.current") or read(group / "memory.usage_in_bytes")
+    if limit is None or not used.isdecimal():
+        return float("inf")
+    # The kernel drops these pages before it kills anything. /dev/shm's are not among them.
+    stat = read_table(group / "memory.stat")
+    cache = sum(stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file"))
+    return limit - int(used) + cache
 
 
 def read_table(path: Path) -> dict[str, int]:

@@ -18,8 +18,8 @@ class SnapshotKnobs:
 class SnapshotReport:
     """A pod's snapshots. It changes seldom; the newest step is `Report.snapshot_step`."""
 
-    held_bytes: int = 0  # its own ranks', and those that it mirrors
-    lacking_bytes: int = 0  # of memory, if that is why it takes none
+    held_bytes: float = 0.0  # its own ranks', and those that it mirrors
+    lacking_bytes: float = 0.0  # of memory, if that is why it takes none
     problem: str = ""  # why it takes none or mirrors none, for any other cause
     mirrored: bool = False  # its ranks' snapshots go to a pod on another node
     period: int = 0  # steps from one snapshot to the next

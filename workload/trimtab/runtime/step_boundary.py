@@ -18,6 +18,7 @@ from trimtab.checkpoint.schedule import warn_of_nowhere_to_save
 from trimtab.profiling.profiler import Profiler
 from trimtab.profiling.timers import StepActivity
 from trimtab.runtime.settings import SettingsExchange, SettingsProposal
+from trimtab.runtime.snapshots import Snapshotter
 from trimtab.state import drift
 from trimtab.state.training_state import TrainingState
 from trimtab.worker.session import Session
@@ -72,6 +73,11 @@ class Vote(FlatRecord):
     proposal: tuple[float, ...] = ()  # a `SettingsProposal` of settings
     save_due: int = 0  # rank 0 alone: the checkpoint interval has passed
     request: int = 0  # rank 0 alone: the number of the operator's open checkpoint request
+    # `Snapshotter.fill_in` sets these:
+    snapshot_busy: int = 0  # its part of the latest snapshot is still being copied or mirrored
+    snapshot_failed: int = 0  # or else could not be taken
+    snapshot_on: int = 0  # rank 0 alone: the job takes snapshots
+    snapshot_due: int = 0  # rank 0 alone: and it is time for one
 
     def is_split(self, world: int) -> bool:
         """Whether only some ranks have left the loop. After a SIGTERM, all stop in any case."""
@@ -97,6 +103,7 @@ class StepBoundary:
     tunables: SettingsExchange
     checkpointer: SaveTriggers | None  # None if the job has nowhere to save
     save: Callable[[int], object]  # starts this rank's part of a save that answers that request
+    snapshots: Snapshotter | None = None  # The Elastic loop needs none.
     _save_requested: bool = False
 
     def request_save(self) -> None:
@@ -117,6 +124,8 @@ class StepBoundary:
         vote.proposal = self.tunables.propose(self.session.knobs if rank == 0 else None)
         if rank == 0 and self.checkpointer:
             vote.save_due, vote.request = self.checkpointer.due(), self.checkpointer.requested()
+        if self.snapshots:
+            self.snapshots.fill_in(vote)
         sums = all_reduce(vote)
         self.profiler.discount_peer_pauses(sums.pause_seconds, sums.paused)
         self.tunables.adopt(SettingsProposal(*sums.proposal))
@@ -125,8 +134,12 @@ class StepBoundary:
     def save_if_agreed(self, sums: Vote, force: bool) -> bool:
         """Save if the sums ask for it, and return whether they did. Every rank calls it.
 
+        It takes a snapshot first, if one is due.
         `force` is the loop's own reason to save, such as a stop. It must be alike on all ranks.
         """
+        if self.snapshots and self.snapshots.is_agreed(sums):
+            with self.during(WatchdogPhase.SAVE, StepActivity.CHECKPOINT):
+                self.snapshots.take(last=bool(sums.terminated))
         scheduled = (sums.save_due or sums.request) and not sums.saving
         if not (force or sums.must_save or scheduled):
             return False

@@ -137,7 +137,9 @@ class ManagedRun:
         self._instruments = Instruments(self._watchdog, profiler, timer, noise)
         self._profiler = profiler
         saver.resume()
-        self._boundary = StepBoundary(session, profiler, tunables, saver.checkpoints, saver.save)
+        self._boundary = StepBoundary(
+            session, profiler, tunables, saver.checkpoints, saver.save, saver.snapshots
+        )
         # Before a restart, the script broke out of this run here, and went on to the next.
         self._stopped = bool(saver.checkpoints and saver.checkpoints.stopped)
         if runner.running():

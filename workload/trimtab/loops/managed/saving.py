@@ -8,6 +8,8 @@ from trimtab.profiling.profiler import Profiler
 from trimtab.profiling.timers import StepActivity
 from trimtab.runtime.default_group import DefaultGroup
 from trimtab.runtime.saving import StateSaver
+from trimtab.runtime.snapshots import Snapshotter
+from trimtab.state.optimizers import parameters_of
 from trimtab.state.training_state import TrainingState
 from trimtab.worker.session import Session
 from trimtab.worker.watchdog import WatchdogPhase
@@ -25,21 +27,34 @@ class ManagedSaver(StateSaver):
     ) -> None:
         super().__init__(checkpoints, state, session)
         self.peers = peers
+        device = parameters_of(state.optimizers)[0].device
+        self.snapshots = Snapshotter(session, peers, device, repr(state.cursor.order))
 
     def resume(self) -> None:
-        """Claim the folder, and load the checkpoint to resume from. Call it before any save."""
+        """Claim the folder, and load the newest snapshot or checkpoint. Call it before any save."""
         state, peers, session = self._state, self.peers, self.session
         self._plan, self._nonce = peers.broadcast([session.worker.born, new_nonce()])
+        session.watchdog.enter(WatchdogPhase.RESTORE)
+        on_disk = 0
         if checkpoints := self.checkpoints:
             if peers.rank == 0:
                 session.saves = checkpoints.saves
-            session.watchdog.enter(WatchdogPhase.RESTORE)
             peers.on_rank_0(lambda: checkpoints.hold(0))
             checkpoints.hold(peers.rank)
             peers.require_shared_storage(checkpoints.markers, "checkpoint_path")
+            on_disk = peers.on_rank_0(checkpoints.newest_step)
+        # Choosing a checkpoint reads all of it, so memory wins a tie.
+        snapshot = self.snapshots.find(newer_than=on_disk - 1)
+        if checkpoints and not snapshot:
             if folder := peers.on_rank_0(lambda: checkpoints.newest(state.cursor)):
                 checkpoints.load(folder, state)
-        self.saved_step = self._tried_step = self._ended_step = state.step
+            if state.step < on_disk:  # That one was damaged, or was set aside.
+                snapshot = self.snapshots.find(newer_than=state.step)
+            on_disk = state.step
+        if snapshot:
+            state.restore(snapshot)
+        self.snapshots.follow(state.capture, state.optimizers)
+        self.saved_step = self._tried_step = self._ended_step = on_disk
 
     @property
     def is_behind(self) -> bool:
@@ -55,8 +70,13 @@ class ManagedSaver(StateSaver):
         if self.ending:
             self._ended_step = self._state.step
 
+    def end_loop(self) -> None:
+        self.snapshots.end_loop()
+        super().end_loop()
+
     def flush(self, profiler: Profiler) -> None:
         """Wait until every rank has written its part. At a loop's end, all raise if that failed."""
+        self.snapshots.end_loop()
         if not self.checkpoints:
             return
         self.session.watchdog.enter(WatchdogPhase.SAVE)

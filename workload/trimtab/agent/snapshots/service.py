@@ -1,0 +1,226 @@
+"""Answer requests about snapshots, from the pod's own workers and from the job's other pods.
+
+`Supervisor` makes one service. Each connection has a thread, so that moving gigabytes never delays
+a Plan. The TCP port opens only once a worker asks for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from trimtab import protocol
+from trimtab.agent.snapshots.budget import MemoryBudget
+from trimtab.agent.snapshots.store import PartStore, Shortage, Slot
+from trimtab.pod import ports, snapshot_link
+from trimtab.pod.masking import head
+from trimtab.pod.snapshot_link import Holder, Link, Part, SnapshotError
+from trimtab.protocol import Plan, Report
+from trimtab.protocol.snapshots import SnapshotReport
+
+_MEASURE_SECONDS = 0.1
+_CHUNK_BYTES = 1 << 18
+_MAX_STRANGERS = 256  # connections that have yet to prove their job
+_PROBLEM_CHARS = 300
+
+
+class SnapshotService:
+    """Each request has a method of its verb's name, which takes the link, and answers on it."""
+
+    def __init__(self, pod: str, address: str) -> None:
+        self._pod, self._address = pod, address
+        self._store = PartStore(MemoryBudget())
+        self._plan = Plan(0)
+        self._gpu_failed = False
+        self._holder: Holder | None = None
+        self._opening = threading.Lock()
+        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        self._runs: Counter[tuple[int, int]] = Counter()  # begun, by Plan and rank
+        self._run = 0, 0  # the latest, with its Plan
+        self._reserved: dict[int, Slot] = {}  # by rank
+        self._state = SnapshotReport()  # as workers describe it
+        self._errors: dict[int, OSError | None] = {}  # of each rank's latest part
+        self._steps: dict[int, int] = {}  # each rank's newest that is as safe as it can be
+        self._killed_at = 0.0
+
+    def start(self) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        with snapshot_link.local_address() as path:
+            listener.bind(path)
+        _serve(listener, self._serve_worker)
+
+    def follow(self, plan: Plan) -> None:
+        self._plan = plan
+        if not plan.knobs.snapshots.enabled or plan.exit_code is not None:
+            self._store.clear()
+
+    def amend(self, report: Report) -> Report:
+        """Return the Report with the state of snapshots, and take note of its faults."""
+        gpus = report.vitals.gpus if report.vitals else ()
+        self._gpu_failed |= any(gpu.broken or gpu.uncorrectable_errors for gpu in gpus)
+        if (failure := report.failure) and failure.out_of_memory and failure.time > self._killed_at:
+            self._killed_at = failure.time
+            self._store.record_kill()
+        if not self._holder:
+            return report
+        held, errors = self._store.held_bytes, list(filter(None, tuple(self._errors.values())))
+        state = dataclasses.replace(self._state, held_bytes=held)
+        if shortages := [each.lacking for each in errors if isinstance(each, Shortage)]:
+            state = dataclasses.replace(state, lacking_bytes=max(shortages), mirrored=False)
+        elif errors:
+            problem = head(str(errors[0]), _PROBLEM_CHARS)
+            state = dataclasses.replace(state, problem=problem, mirrored=False)
+        step = min(tuple(self._steps.values()), default=None) if held else None
+        return dataclasses.replace(report, snapshots=state, snapshot_step=step)
+
+    # From the pod's workers:
+
+    def _begin(self, link: Link, plan: int, rank: int) -> None:
+        """A worker begins a run. Tell it the run's number, and what this pod holds where."""
+        with self._opening:
+            self._holder = self._holder or self._listen()
+            self._runs[plan, rank] = run = self._runs[plan, rank] + 1
+            if (plan, run) != self._run:
+                self._run, self._state = (plan, run), SnapshotReport()
+                self._errors, self._steps = {}, {}
+        link.send(None, [run, self._holder, self._store.parts()])
+
+    def _describe(self, link: Link, **fields: Any) -> None:
+        self._state = dataclasses.replace(self._state, **fields)
+        link.send(None, None)
+
+    def _reserve(self, link: Link, part: list[Any], keep: list[int], expected_bytes: int) -> None:
+        """Answer with a slot's number and size, and then pass its descriptor."""
+        own = Part(*part)
+        try:
+            self._require_sound_gpus()
+            slot = self._reserved[own.rank] = self._store.reserve(own, True, keep, expected_bytes)
+        except SnapshotError as error:
+            self._errors[own.rank] = error
+            raise
+        with self._store.using(slot):
+            link.send(None, [slot.number, slot.capacity])
+            link.receive()  # or the worker's buffered reader could take the descriptor's byte
+            socket.send_fds(link.socket, [b"."], [slot.file.fileno()])
+
+    def _seal(self, link: Link, part: list[Any], keep: list[int], mirror: list[Any] | None) -> None:
+        """A worker has written its part. Answer once the mirror has it too, or cannot get it."""
+        own, failure = Part(*part), None
+        self._require_sound_gpus()
+        self._store.seal(slot := self._reserved[own.rank], own)
+        if mirror:
+            try:
+                self._push(slot, keep, holder := Holder(*mirror))
+            except OSError as error:
+                failure = SnapshotError(f"its mirror, pod {holder.pod}, has no copy: {error}")
+        self._errors[own.rank], self._steps[own.rank] = failure, own.step
+        link.send(None, None)
+
+    # From any pod of the job:
+
+    def _hold(self, link: Link, part: list[Any], keep: list[int]) -> None:
+        """Take a copy of another pod's part."""
+        theirs = Part(*part)
+        if not self._plan.knobs.snapshots.enabled:
+            raise SnapshotError("snapshots are off")
+        slot, chunk = self._store.reserve(theirs, False, keep), memoryview(bytearray(_CHUNK_BYTES))
+        with self._store.using(slot):
+            link.send(None, None)
+            for start in range(0, theirs.size, _CHUNK_BYTES):
+                link.receive_into(received := chunk[: theirs.size - start])
+                os.pwrite(slot.file.fileno(), received, start)
+        self._store.seal(slot, theirs)
+        link.send(None, None)
+
+    def _read(self, link: Link, part: list[Any], start: int, size: int) -> None:
+        with self._store.using(slot := self._store.find(Part(*part))):
+            link.send(None, None)
+            _send_bytes(link, slot, start, size)
+
+    def _forget(self, link: Link, part: list[Any]) -> None:
+        self._store.forget(Part(*part))
+        link.send(None, None)
+
+    def _push(self, slot: Slot, keep: list[int], mirror: Holder) -> None:
+        link = Link.to_holder(mirror, self._plan.key)
+        with contextlib.closing(link), self._store.using(slot):
+            link.ask("hold", part=slot.part, keep=keep)
+            _send_bytes(link, slot, 0, slot.part.size)
+            link.result()
+
+    def _require_sound_gpus(self) -> None:
+        if self._gpu_failed or self._pod in self._plan.knobs.snapshots.faulty:
+            raise SnapshotError("it has a GPU that is marked faulty")
+
+    def _listen(self) -> Holder:
+        listener = ports.reserve(self._address)
+        _serve(listener, self._serve_pod)
+        _spawn(self._watch_memory)
+        node = os.environ.get(protocol.NODE_VARIABLE) or self._pod
+        return Holder(self._pod, node, self._address, listener.getsockname()[1])
+
+    def _watch_memory(self) -> None:
+        while True:
+            try:
+                self._store.relieve_pressure()
+            except Shortage as shortage:
+                self._errors = dict.fromkeys(self._errors or [0], shortage)
+            time.sleep(_MEASURE_SECONDS)
+
+    def _serve_worker(self, link: Link) -> None:
+        _answer(link, (self._begin, self._describe, self._reserve, self._seal))
+
+    def _serve_pod(self, link: Link) -> None:
+        if not self._strangers.acquire(blocking=False):
+            return
+        try:
+            link.authenticate(self._plan.key, as_server=True)
+        finally:
+            self._strangers.release()
+        _answer(link, (self._hold, self._read, self._forget))
+
+
+def _spawn(function: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=function, args=arguments, name="snapshots", daemon=True).start()
+
+
+def _serve(listener: socket.socket, handle: Callable[[Link], None]) -> None:
+    """Listen, and from now on give each connection to `handle`, on a thread of its own."""
+
+    def run(link: Link) -> None:
+        with contextlib.closing(link), contextlib.suppress(OSError):
+            handle(link)
+
+    def accept() -> None:
+        while True:
+            try:
+                _spawn(run, Link(listener.accept()[0]))
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(_MEASURE_SECONDS)
+
+    listener.listen(socket.SOMAXCONN)
+    _spawn(accept)
+
+
+def _answer(link: Link, methods: tuple[Callable[..., None], ...]) -> None:
+    """Serve requests until the connection closes."""
+    verbs = {method.__name__.removeprefix("_"): method for method in methods}
+    while True:
+        verb, arguments = link.receive()
+        try:
+            verbs[verb](link, **arguments)
+        except SnapshotError as refusal:
+            link.send(str(refusal), None)
+
+
+def _send_bytes(link: Link, slot: Slot, start: int, size: int) -> None:
+    """Not by `sendfile`, whose pages could be written again before the receiver has read them."""
+    for at in range(start, start + size, _CHUNK_BYTES):
+        link.socket.sendall(os.pread(slot.file.fileno(), min(_CHUNK_BYTES, start + size - at), at))
