@@ -57,7 +57,8 @@ class Snapshotter:
         self._loaded: Snapshot | None = None
         self._kept: tuple[int, ...] = ()  # the newest snapshot that is known to be whole
         self._latest: tuple[int, int, int] | None = None  # until a vote shows its fate
-        self._pace, self._count, self._spike = _Pace(), 0, None
+        self._pace, self._count = _Pace(), 0
+        self._spike: int | None = None  # of resident memory, over what it was at the first snapshot
         self._described: dict[str, Any] = {}
         if not supervised():
             return
@@ -82,9 +83,8 @@ class Snapshotter:
         if not (copies and self._resumable):
             return None
         snapshot = Snapshot(copies, self._peers.rank, self._pod, self._session.plan.key)
-        if snapshot.step <= newer_than or (
-            newer_than > 0 and snapshot.first.resumes >= _MAX_RESUMES
-        ):
+        suspect = snapshot.first.resumes >= _MAX_RESUMES and newer_than > 0
+        if suspect or snapshot.step <= newer_than:
             return None
         if self._peers.rank == 0:
             log.warning("Resuming from step %d, in memory", snapshot.step)
@@ -180,7 +180,7 @@ class Snapshotter:
         named = capture.local | ({} if rank else {index.SKELETON: capture.skeleton})
         layout = index.Layout(boxes, named)
         resumes = loaded.first.resumes + 1 if loaded and loaded.step == capture.step else 0
-        common = self._series, capture.step, world, resumes
+        common = str(self._series), capture.step, world, resumes
         part = Part(*name, *common, rank, layout.size, layout.index_at)
         request = {"keep": self._kept, "expected_bytes": self._expected_bytes(layout.size)}
         self._writer.write(part, layout, boxes, named, self._steady(capture), request)

@@ -53,5 +53,6 @@ class Layout:
 def decode(index: bytes | bytearray) -> list[tuple[Entry, int]]:
     """Return each entry with its checksum."""
     listing, _, checksums = index.partition(b"\n")
-    entries = (Entry(*row[:4], tuple(row[4]), tuple(row[5])) for row in json.loads(listing))
+    rows = map(Entry._make, json.loads(listing))
+    entries = (row._replace(offset=tuple(row.offset), shape=tuple(row.shape)) for row in rows)
     return list(zip(entries, array("I", checksums), strict=True))
