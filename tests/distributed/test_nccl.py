@@ -207,20 +207,25 @@ def test_a_failed_set_up_gives_nccls_cause():
     assert on_ranks(2, form_on_a_wrong_interface, NCCL_SOCKET_IFNAME="nowhere0") == [0, 0]
 
 
-def hear_of_a_remote_error():
+def hear_of_a_remote_error(in_subgroup):
     group = form()
+    inner = form("inner", parent=group)
     if ranks.rank():
         signals().wait(["formed"])
         die()
     signals().set("formed", "")
     with pytest.raises(Interrupted, match="COMM_ERROR"):
-        add(group, None)
+        (inner if in_subgroup else group).all_reduce(ones())
+        inner.wait_on_stream()
+        group.wait()
     group.close()
 
 
 @pytest.mark.slow
-def test_an_error_that_nccl_reports_breaks_the_group():
-    assert on_ranks(2, hear_of_a_remote_error, STANDIN_TRANSPORT="sockets") == [0, -signal.SIGKILL]
+@pytest.mark.parametrize("in_subgroup", [False, True])
+def test_an_error_that_nccl_reports_breaks_the_group(in_subgroup):
+    codes = on_ranks(2, hear_of_a_remote_error, in_subgroup, STANDIN_TRANSPORT="sockets")
+    assert codes == [0, -signal.SIGKILL]
 
 
 def hang_one_gpu(how):

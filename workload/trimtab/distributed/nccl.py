@@ -51,7 +51,7 @@ _DEFAULT_VARIABLES = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     # After an error, torch would sleep for a minute to let a debug dump finish.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "300",  # seconds for set-up, which is slow on large clusters
     "NCCL_DEBUG": "WARN",  # or an error comes without its cause
     "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
@@ -223,11 +223,17 @@ class NcclCommunicator(Communicator):
             self.check()
             if self.awaits_peers():
                 self.on_poll()
-            backend = self._backend
-            if backend and (error := backend.get_error().name) != "SUCCESS":
-                raise RuntimeError(f"NCCL reports {error}, and has logged its cause")
+            self._raise_error()
             time.sleep(_POLL_SECONDS)
         self.check()
+
+    def _raise_error(self) -> None:
+        """Raise the backend's error or the subgroup's, which holds up this group's waits too."""
+        backend = self._backend
+        if backend and (error := backend.get_error().name) != "SUCCESS":
+            raise RuntimeError(f"NCCL reports {error}, and has logged its cause")
+        if isinstance(self._subgroup, NcclCommunicator):
+            self._subgroup._raise_error()
 
     def _record_event(self) -> Any:
         return self._gpu.current_stream(self.device).record_event()

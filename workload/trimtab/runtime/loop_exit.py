@@ -28,7 +28,6 @@ from types import FrameType
 from typing import Any
 
 # What a `for` does with its iterator at a `break` or a `return`, or when `islice` or `zip` ends it.
-# None of them raises in the middle of a step.
 _DROPS = "POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR"
 _HANDLER_OPCODES = 3  # a handler has its exception by then
 
@@ -40,15 +39,20 @@ class ExitKind(enum.Enum):
     EXIT = enum.auto()  # `sys.exit(0)`, or any way that showed only at the script's end
 
 
-def is_breaking(frame: FrameType | None) -> bool:
+def is_breaking(frame: FrameType | None, asked_at: int) -> bool:
     """Whether a loop drops its iterator of its own accord, perhaps through others that wrap it.
 
     An exception closes a generator just as a `break` does, but it may leave a step half done, as
     between the optimizer's step and the scheduler's. Only the loop's instruction tells them apart.
+    `asked_at` is the `instruction` that asked for the step. Any other FOR_ITER is of an inner loop,
+    such as that over the micro-batches, and has raised.
     """
     if frame is None:
         return False
-    return _operation(frame) in _DROPS or (_is_generator(frame) and is_breaking(frame.f_back))
+    if _is_generator(frame):
+        return _operation(frame) in _DROPS or is_breaking(frame.f_back, asked_at)
+    operation = _operation(frame)
+    return frame.f_lasti == asked_at if operation == "FOR_ITER" else operation in _DROPS
 
 
 def on_exit(frame: FrameType | None, leave: Callable[[ExitKind], None]) -> None:
@@ -127,6 +131,12 @@ def place(frame: FrameType | None) -> tuple[int, int]:
     """Return the script's frame and line that have led to `frame`, through any generators."""
     caller = next(_callers(frame), None)
     return (id(caller), caller.f_lineno) if caller else (0, 0)
+
+
+def instruction(frame: FrameType | None) -> int:
+    """Return the offset of the script's instruction that has led to `frame`, likewise."""
+    caller = next(_callers(frame), None)
+    return caller.f_lasti if caller else -1
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

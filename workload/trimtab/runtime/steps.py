@@ -57,12 +57,12 @@ class Steps(Generic[Step]):
 
     def _iterate(self, made_at: tuple[int, int]) -> Iterator[Step]:
         atexit.register(self._at_exit)
-        loop = None
+        loop, asked_at = None, -1
         try:
             while (step := next(self._steps, None)) is not None:
                 if not (loop and loop.is_asking(sys._getframe().f_back)):
                     loop = HeldLoop.find(sys._getframe().f_back, made_at, self._leave)
-                self._current = step
+                self._current, asked_at = step, loop_exit.instruction(sys._getframe().f_back)
                 _hold(loop)
                 yield step
                 _hold(None)
@@ -72,7 +72,7 @@ class Steps(Generic[Step]):
                 _hold(None)
             if self._current is not None:
                 self._rewind()
-                if loop_exit.is_breaking(frame := sys._getframe().f_back):
+                if loop_exit.is_breaking(frame := sys._getframe().f_back, asked_at):
                     self._stop(ExitKind.BREAK)
                 else:
                     loop_exit.on_exit(frame, self._stop)
