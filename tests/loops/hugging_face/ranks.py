@@ -119,8 +119,8 @@ def outcome(trainer):
     return {"weights": trainer.model.state_dict(), "losses": losses}
 
 
-def plain(out, **arguments):
-    (trainer := recipe.make(out, **arguments)).train()
+def plain(out, make=recipe.make, **arguments):
+    (trainer := make(out, **arguments)).train()
     return outcome(trainer)
 
 

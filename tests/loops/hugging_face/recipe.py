@@ -12,6 +12,21 @@ from transformers import LlamaConfig, Trainer, TrainerCallback, TrainingArgument
 import trimtab
 
 SAMPLES, VOCABULARY = 37, 32
+# Plain SGD with no clipping, since Adam would hide a gradient of the wrong scale.
+DEFAULTS = {
+    "use_cpu": True,
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 3,
+    "num_train_epochs": 3,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "max_grad_norm": 0.0,
+    "save_strategy": "no",
+    "logging_steps": 1,
+    "disable_tqdm": True,
+    "report_to": "none",
+    "seed": 7,
+}
 
 
 class Sentences(torch.utils.data.Dataset):
@@ -81,26 +96,11 @@ def llama(**config):
 
 
 def make(out, model=llama, kind=Trainer, dataset=None, collator=collate, callbacks=(), **arguments):
-    """Plain SGD with no clipping, since Adam would hide a gradient of the wrong scale."""
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    defaults = {
-        "use_cpu": True,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 3,
-        "num_train_epochs": 3,
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "max_grad_norm": 0.0,
-        "save_strategy": "no",
-        "logging_steps": 1,
-        "disable_tqdm": True,
-        "report_to": "none",
-        "seed": 7,
-    }
     trainer = kind(
         model=model(),
-        args=TrainingArguments(str(out), **defaults | arguments),
+        args=TrainingArguments(str(out), **DEFAULTS | arguments),
         train_dataset=Sentences() if dataset is None else dataset,
         eval_dataset=Sentences(length=4),
         data_collator=collator,

@@ -157,7 +157,7 @@ def test_running_out_of_memory_is_reported_before_it_ends_the_script(tmp_path):
     [
         ({"dataset": Streamed()}, Level.SCRIPT, "its dataset is not map-style"),
         ({"kind": OwnSampler}, Level.SCRIPT, "it overrides _get_train_sampler"),
-        ({"kind": OwnLoss}, Level.SCRIPT, "it overrides compute_loss"),
+        ({"kind": OwnLoss}, Level.MANAGED, "not all of its loss is divided"),
         ({"auto_find_batch_size": True}, Level.SCRIPT, "it sets auto_find_batch_size"),
         ({"model": experts}, Level.MANAGED, "not all of its loss is divided"),
         (
@@ -185,6 +185,8 @@ def test_what_cannot_be_reshaped_is_left_alone_and_resumes(
     caplog.clear()
     job = Job(tmp_path, size=6, **arguments).train()
     assert (job.session.capabilities.level, job.steps) == (level, [3, 4, 5])
+    assert job.session.capabilities.shows_steps
+    assert job.session.capabilities.saves_on_request
     assert not job.session.profile().independent_samples
     assert sum(reason in each for each in caplog.messages) == 1
     assert job.session.profile().settings.micro_batch_size is None
@@ -239,8 +241,8 @@ def test_a_random_collator_keeps_its_micro_batches_and_its_draws(tmp_path, caplo
 def test_refusals(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match=r"takes a transformers\.Trainer"):
         trimtab.manage_trainer(recipe.Mean())
-    with pytest.raises(RuntimeError, match="needs all 2 ranks, since it overrides compute_loss"):
-        Job(tmp_path, nodes=2, kind=OwnLoss).train()
+    with pytest.raises(RuntimeError, match="needs all 2 ranks, since it overrides _get_train_s"):
+        Job(tmp_path, nodes=2, kind=OwnSampler).train()
     with pytest.raises(ValueError, match="do not fill a batch"):
         Job(tmp_path, per_device_train_batch_size=64, dataloader_drop_last=True).train()
     with pytest.raises(RuntimeError, match="trains once"):

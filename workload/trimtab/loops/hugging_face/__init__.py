@@ -4,6 +4,8 @@
 - `loop`: the wrappers around the Trainer's methods, and what happens between two steps.
 - `shaping`: how much of the Trainer's data path Trimtab can take over.
 - `trial`: a test of the loss, on which that decision depends.
+- `overrides`: the part of that test for a Trainer's own `compute_loss` and `training_step`.
+- `attributes`: what a subclass or a script has added to the Trainer.
 - `feed`: the Trainer's order of samples, and the loader that keeps it at any size.
 - `draws`: the random generators of the ranks that a smaller job stands in for.
 - `saving`: saving through the Trainer's own code.

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +18,7 @@ import torch
 
 from trimtab import devices
 from trimtab.data import generators
+from trimtab.loops.hugging_face.attributes import stock_trainer
 from trimtab.patching import replaced, wrapped
 
 
@@ -92,7 +92,7 @@ class RankGenerators:
     def _call_as_rank(self, rank: int, method: str, folder: str | None) -> None:
         mode = self._trainer.args.parallel_mode
         args = SimpleNamespace(world_size=self._world, process_index=rank, parallel_mode=mode)
-        stock = getattr(sys.modules["transformers"].Trainer, method)
+        stock = getattr(stock_trainer(), method)
         stock(SimpleNamespace(args=args), folder)
 
 

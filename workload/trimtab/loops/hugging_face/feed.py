@@ -8,6 +8,7 @@ rank's share, and gives each micro-batch the weight that it would have had.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
@@ -15,12 +16,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from trimtab.data.loader import Loader
 from trimtab.data.sampler import even_shares, spans
 from trimtab.loops.hugging_face.draws import RankGenerators, draw_loader_seed
 from trimtab.loops.hugging_face.folders import DataOrder
+from trimtab.loops.hugging_face.overrides import loss_scaled_for
 from trimtab.loops.hugging_face.trial import without_labels
+from trimtab.patching import wrapped
 from trimtab.runtime.default_group import DefaultGroup
 
 
@@ -121,6 +125,7 @@ class LossWeight(NamedTuple):
     items: Any  # num_items_in_batch
     factor: float  # for its loss
     home: int | None  # the rank that has its first sample at full size; None for padding
+    ranks: int  # how many have a micro-batch in this pass; the last ranks pad
 
 
 @dataclass(eq=False, repr=False)
@@ -142,8 +147,8 @@ class TrainerLoader:
         self.step = 0  # whose micro-batches were read last
         self._epoch = self._skipped = 0
 
-    def share(self, step: int) -> RankShare:
-        rank, world = self.peers.rank, self.peers.world
+    def share(self, step: int, rank: int | None = None) -> RankShare:
+        rank, world = self.peers.rank if rank is None else rank, self.peers.world
         return self.epochs.share(step, rank, world, self.micro_batch_size, bool(self.draws))
 
     def samples(self) -> int:
@@ -185,9 +190,8 @@ class TrainerLoader:
     ) -> list[LossWeight]:
         """Return the weight of each micro-batch of a reshaped step.
 
-        `count` is the Trainer's count of items. If `averaged`, it counts over all ranks, and the
-        Trainer multiplies the loss by their number, which undoes DDP's mean at any size. Otherwise
-        that mean has to become one over the full size. Every rank calls this.
+        `count` is the Trainer's count of items. If `averaged`, it counts over all ranks. Each loss
+        is computed as at full size, so DDP's mean must become one over that. Every rank calls this.
         """
         epochs, share = self.epochs, self.share(self.step)
         real = batches[: len(share.sizes)]
@@ -203,6 +207,31 @@ class TrainerLoader:
             totals = self.peers.all_reduce(totals)
             items = [total.new_tensor(totals[home]) for home in homes]
             total = total.new_tensor(sum(totals))
-        factor = 1.0 if averaged and total is not None else self.peers.world / epochs.world
-        passes = [LossWeight(each, factor, home) for each, home in zip(items, homes, strict=True)]
-        return passes + [LossWeight(total, 0.0, None)] * (len(batches) - len(real))
+        factor = self.peers.world / epochs.world
+        passes: list[tuple[Any, float, int | None]]
+        passes = [(each, factor, home) for each, home in zip(items, homes, strict=True)]
+        passes += [(total, 0.0, None)] * (len(batches) - len(real))
+        counts = [len(self.share(self.step, rank).sizes) for rank in range(self.peers.world)]
+        return [
+            LossWeight(*each, sum(n > turn for n in counts)) for turn, each in enumerate(passes)
+        ]
+
+    @contextlib.contextmanager
+    def as_at_full_size(self, trainer: Any, weight: LossWeight) -> Iterator[None]:
+        """Give a pass of a reshaped step the full size's numbers, and keep padding from metrics."""
+
+        def drop_padding(gathered: torch.Tensor) -> torch.Tensor:
+            return gathered[: len(gathered) // self.peers.world * weight.ranks]
+
+        def gather(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            gathered = original(*arguments, **named)
+            padded = weight.ranks < self.peers.world
+            return tree_map_only(torch.Tensor, drop_padding, gathered) if padded else gathered
+
+        trainer.current_gradient_accumulation_steps = self.epochs.rounds(self.step)
+        with (
+            loss_scaled_for(trainer, self.epochs.world),
+            wrapped(trainer.accelerator, gather_for_metrics=gather),
+            self.draws.of(weight.home) if self.draws else contextlib.nullcontext(),
+        ):
+            yield

@@ -202,12 +202,13 @@ class TrainerLoop:
 
     def _train_on(self, original: Method, model: Any, inputs: Any, items: Any = None) -> Any:
         """Run one micro-batch's passes, with the weight and generators that it has at full size."""
-        feed, self._factor, home = self._feed, 1.0, None
-        if feed and feed.reshaped:
-            items, self._factor, home = self._loss_weights.pop(0)
-            self._trainer.current_gradient_accumulation_steps = feed.epochs.rounds(feed.step)
+        feed, self._factor = self._feed, 1.0
         try:
-            with feed.draws.of(home) if feed and feed.draws else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if feed and feed.reshaped:
+                    weight = self._loss_weights.pop(0)
+                    items, self._factor = weight.items, weight.factor
+                    stack.enter_context(feed.as_at_full_size(self._trainer, weight))
                 loss = original(model, inputs, items)
             self._profiler.goodput.add_loss(loss)
             return loss

@@ -19,6 +19,7 @@ from trimtab.data.fetch import Fetcher
 from trimtab.data.loader import Loader
 from trimtab.data.sampler import SampleOrder
 from trimtab.errors import Fatal
+from trimtab.loops.hugging_face.attributes import overrides
 from trimtab.loops.hugging_face.draws import RankGenerators
 from trimtab.loops.hugging_face.feed import Epochs, StepOrderDataset, TrainerLoader
 from trimtab.loops.hugging_face.folders import DataOrder
@@ -33,9 +34,11 @@ log = logging.getLogger(__name__)
 _DATA_PARALLEL = "NO", "MULTI_CPU", "MULTI_GPU"
 _LOADING = "get_train_dataloader", "get_resumed_dataloader", "_get_dataloader", "_get_train_sampler"
 _WEIGHING = (
-    "compute_loss", "training_step", "get_batch_samples", "_get_num_items_in_batch", "_run_epoch",
-    "_inner_training_loop", "set_initial_training_values",
+    "get_batch_samples", "_get_num_items_in_batch", "_run_epoch", "_inner_training_loop",
+    "set_initial_training_values",
 )  # fmt: skip
+_TRIED = "compute_loss", "training_step"  # a trial tells what an override of these does
+_FIXED_SIZE = Capabilities(shows_steps=True, saves_on_request=True)
 
 
 class BatchPlanner:
@@ -45,13 +48,14 @@ class BatchPlanner:
         self._trainer, self._peers = trainer, peers
         self._no_loader = against_loading(trainer)
         self._no_resizing = self._no_loader or against_resizing(trainer)
+        self._own = {name: getattr(trainer, name) for name in _TRIED if overrides(trainer, name)}
         self.recuts = False  # it obeys a micro-batch size
         self._no_tuning = ""  # why that size is nonetheless not for tuning
 
     @property
     def capabilities(self) -> Capabilities:
         """What the operator may do to this Trainer. `feed` may find that it is less."""
-        return Capabilities() if self._no_resizing else MANAGED_LOOP
+        return _FIXED_SIZE if self._no_resizing else MANAGED_LOOP
 
     def data(self, plan: Plan) -> DataOrder:
         """Return the data order that the script and the spec ask for. Every rank calls it."""
@@ -134,7 +138,7 @@ class BatchPlanner:
         result = IndependenceResult(against_recutting=reason)
         if not reason or max(stream.epochs.world, self._peers.world) > 1:
             fetch = Fetcher(stream, list, SampleOrder(len(stream), shuffle=False))
-            result = IndependenceTest(self._trainer, fetch, collate).run(reason)
+            result = IndependenceTest(self._trainer, fetch, collate, self._own).run(reason)
         return IndependenceResult(*self._peers.broadcast(result))
 
     def _warn_keeps(self, kept: str, reason: str) -> None:
@@ -217,11 +221,7 @@ def _inputs(trainer: Any) -> tuple[Any, Any]:
 
 
 def _overridden(trainer: Any, names: Sequence[str]) -> str:
-    def is_stock(name: str) -> bool:
-        owner = next(each for each in type(trainer).__mro__ if name in vars(each))
-        return name not in vars(trainer) and owner.__module__ == "transformers.trainer"
-
-    return _first({f"it overrides {name}": not is_stock(name) for name in names})
+    return _first({f"it overrides {name}": overrides(trainer, name) for name in names})
 
 
 def _first(reasons: dict[str, Any]) -> str:

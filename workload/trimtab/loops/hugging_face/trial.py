@@ -1,8 +1,8 @@
 """Try the Trainer's loss on a few samples, to learn how its steps may be cut and shared out.
 
 Many models take `num_items_in_batch` and ignore it, or add a term, so only a trial can tell.
-`BatchPlanner` runs it once at each start. It leaves the model, the collator and the random
-generators as they were.
+`BatchPlanner` runs it once at each start. It leaves the model, the Trainer, the collator and the
+random generators as they were.
 """
 
 from __future__ import annotations
@@ -19,6 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trimtab.data import generators
+from trimtab.loops.hugging_face import overrides
+from trimtab.loops.hugging_face.attributes import added_attributes
+from trimtab.loops.hugging_face.overrides import Unmovable
 
 _CANDIDATES = 16  # of which the shortest and the longest are tried together, so that one is padded
 _SAMPLES = 4
@@ -44,42 +47,83 @@ def without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
 class IndependenceTest:
     """Tests whether the loss is a sum over samples that do not affect each other.
 
-    `fetch` returns the samples at those positions of the first steps.
+    `fetch` returns the samples at those positions of the first steps. `own` has the Trainer's
+    `compute_loss` and `training_step` by name, if they are not the stock ones.
     """
 
     def __init__(
-        self, trainer: Any, fetch: Callable[[range], list[Any]], collate: Callable[[list[Any]], Any]
+        self,
+        trainer: Any,
+        fetch: Callable[[range], list[Any]],
+        collate: Callable[[list[Any]], Any],
+        own: Mapping[str, Callable[..., Any]],
     ) -> None:
-        self._trainer, self._fetch, self._collate = trainer, fetch, collate
+        self._trainer, self._fetch, self._collate, self._own = trainer, fetch, collate, own
         self._model, self._device = trainer.model, trainer.args.device
+        others = (
+            each for each in added_attributes(trainer).values() if isinstance(each, nn.Module)
+        )
+        self._modules = nn.ModuleList([self._model, *others])  # such as a teacher
 
     def run(self, against_recutting: str) -> IndependenceResult:
         """Make the trial. If recutting is ruled out already, one forward pass is enough."""
-        draws = True
+        draws, movable = True, not self._own
+        isolated = overrides.isolated(self._trainer) if self._own else contextlib.nullcontext()
         try:
-            with self._without_trace():
+            with self._without_trace(), isolated:
                 # A collator may have a generator of its own, and a reference to the model.
                 self._collate = copy.deepcopy(self._collate, {id(self._model): self._model})
                 draws = self._watch_a_pass()
+                if reason := self._try_own_step() or self._try_own_loss():
+                    raise Unmovable(reason)
+                movable = True
                 if against_recutting:
                     return IndependenceResult(against_recutting=against_recutting, draws=draws)
                 return self._try_recutting(draws)
-        except _Unmovable as error:
+        except Unmovable as error:
             return IndependenceResult(str(error), str(error))
         except Exception as error:  # such as a collator that cannot pad; training may never meet it
             reason = f"a trial of its loss raised {type(error).__name__}: {error}"
+            if not movable:
+                return IndependenceResult(reason, reason)
             return IndependenceResult(against_recutting=against_recutting or reason, draws=draws)
 
     def _watch_a_pass(self) -> bool:
         """Return whether a pass draws random numbers. It has the script's size, known to work."""
-        batch = self._collate(self._fetch(range(self._trainer.args.per_device_train_batch_size)))
+        batch = self._micro_batch(0)
         self._model.train()
-        state, drawn = _state_of(self._model), self._generators()
-        with _Guard(self._model):
+        state, drawn = _state_of(self._modules), self._generators()
+        with _Guard(self._modules):
             self._terms(batch, 1.0, gradients=False)
-        if not state.items() <= _state_of(self._model).items():
-            raise _Unmovable(_KEEPS_STATE)
+        if not state.items() <= _state_of(self._modules).items():
+            raise Unmovable(_KEEPS_STATE)
         return self._generators() != drawn
+
+    def _try_own_step(self) -> str:
+        if "training_step" not in self._own:
+            return ""
+        batch = self._micro_batch(0)
+        return overrides.against_own_step(self._trainer, self._own["training_step"], batch)
+
+    def _try_own_loss(self) -> str:
+        if "compute_loss" not in self._own:
+            return ""
+        trainer, batches = self._trainer, [self._micro_batch(0), self._micro_batch(1)]
+
+        def loss(items: float, number: int = 0) -> torch.Tensor:
+            with generators.preserved(self._device):
+                return self._terms(batches[number], items, gradients=False)[0].float().cpu()
+
+        def measure(number: int) -> torch.Tensor:
+            with generators.preserved(self._device), _Guard(self._modules):
+                norm = _norms(self._terms(batches[number], 1.0, gradients=True)).norm()
+            return torch.stack([loss(1.0, number), norm])
+
+        tolerance = 1e-6 if self._is_precise() else 1e-2
+        reason = overrides.against_own_loss(trainer, measure, tolerance)
+        if reason or not trainer.args.average_tokens_across_devices:
+            return reason
+        return overrides.against_own_scale(trainer, loss, max(tolerance, 1e-4))
 
     def _try_recutting(self, draws: bool) -> IndependenceResult:
         by_size = sorted(self._fetch(range(_CANDIDATES)), key=_size)
@@ -126,12 +170,16 @@ class IndependenceTest:
         """Return the loss, or else its gradients. No parameter's `grad` changes."""
         trainer, count = self._trainer, torch.tensor(items, device=self._device)
         with torch.set_grad_enabled(gradients), trainer.accelerator.autocast():
-            inputs = trainer._prepare_inputs(batch)
+            inputs = trainer._prepare_inputs(batch)  # a copy, which the loss may take apart
             loss = trainer.compute_loss(self._model, inputs, num_items_in_batch=count)
         if not gradients:
             return [loss]
         trained = [each for each in self._model.parameters() if each.requires_grad]
         return list(torch.autograd.grad(loss, trained, materialize_grads=True))
+
+    def _micro_batch(self, number: int) -> Any:
+        size = self._trainer.args.per_device_train_batch_size
+        return self._collate(self._fetch(range(number * size, (number + 1) * size)))
 
     def _batch(self, samples: list[Any]) -> Any:
         return self._collate(copy.deepcopy(samples))  # some collators take their samples apart
@@ -151,9 +199,9 @@ class IndependenceTest:
 
     @contextlib.contextmanager
     def _without_trace(self) -> Iterator[None]:
-        modules = self._model.modules()
+        modules = self._modules.modules()
         tables = [(table, dict(table)) for each in modules for table in (vars(each), each._buffers)]
-        tensors = [(each, each.data) for each in _tensors(self._model)]
+        tensors = [(each, each.data) for each in _tensors(self._modules)]
         try:
             with generators.preserved(self._device):
                 yield
@@ -165,10 +213,6 @@ class IndependenceTest:
                 tensor.data = data
 
 
-class _Unmovable(Exception):
-    """The result of a forward pass depends on the rank that makes it."""
-
-
 class _Guard(TorchDispatchMode):
     """Stops a forward pass before it reaches another rank, or writes to the model."""
 
@@ -178,10 +222,10 @@ class _Guard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
-            raise _Unmovable("its ranks exchange tensors in the forward pass")
+            raise Unmovable("its ranks exchange tensors in the forward pass")
         written = filter(torch.is_tensor, tree_leaves(args[:1]) if func._schema.is_mutable else ())
         if any(each.untyped_storage().data_ptr() in self._storages for each in written):
-            raise _Unmovable(_KEEPS_STATE)
+            raise Unmovable(_KEEPS_STATE)
         return func(*args, **kwargs or {})
 
 
