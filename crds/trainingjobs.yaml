@@ -204,8 +204,8 @@ spec:
               schedulingTimeout:
                 default: 10m
                 description: How long the job may hold some pods while others find no node, or keep failing
-                  to start. It then releases them, and tries again. A slow image pull or init container
-                  does not count.
+                  to start. It then releases them, and tries again, unless their snapshots are the only
+                  copy of its state. A slow image pull or init container does not count.
                 pattern: ^[1-9][0-9]{0,5}[smh]([0-9]{1,5}[smh]){0,2}$
                 type: string
               spares:
@@ -4094,7 +4094,8 @@ spec:
                     action:
                       description: 'What was done: Start, Finish, Fail, Suspend, Resume, RestartWorkers,
                         ReplacePod, Regroup, Reshard, ReleaseGpu, PrepareMove, MovePod, ReleasePods, Requeue,
-                        Preflight, LoadCheckpoint, SkipCheckpoint, StartOver, UseRdma, Retune or RollBack.'
+                        Preflight, LoadCheckpoint, LoadSnapshot, SkipCheckpoint, StartOver, UseRdma, Retune
+                        or RollBack.'
                       type: string
                     message:
                       description: The evidence.
@@ -4142,6 +4143,10 @@ spec:
                   - message
                   type: object
                 type: array
+              fitSize:
+                description: Private. The number of pods on which the job last took a step, if it is below
+                  nodes.
+                type: integer
               gangSchedulers:
                 description: Private. The schedulers for which the job has had a PodGroup, so that all
                   are cleaned up.
@@ -4445,7 +4450,8 @@ spec:
                 description: Private. The newest Plan.
                 properties:
                   edits:
-                    description: How often that list has changed in this Plan.
+                    description: How often that list, or the count of failures for the checkpoint interval,
+                      has changed.
                     type: integer
                   faulty:
                     description: The node ranks of the pods that are on a faulty node, and so take no
@@ -4614,6 +4620,64 @@ spec:
                 items:
                   type: integer
                 type: array
+              snapshots:
+                description: The copies of the training state in the pods' memory, under trimtab.manage
+                  and manage_trainer. Once the job has ended, it describes the last ones.
+                properties:
+                  absorbed:
+                    default: 0
+                    description: Private. Those of them that ended with a resume from a snapshot.
+                    type: integer
+                  active:
+                    default: false
+                    description: Whether every pod takes snapshots.
+                    type: boolean
+                  attempt:
+                    description: Private. The newest Plan whose workers are known to have started with
+                      or without one.
+                    type: integer
+                  interruptions:
+                    default: 0
+                    description: Private. The job's interruptions before that attempt.
+                    type: integer
+                  lackingBytes:
+                    description: With MemoryLacking, the most that one pod lacks.
+                    type: integer
+                  message:
+                    description: The same in words, with the remedy.
+                    type: string
+                  mirrored:
+                    default: false
+                    description: Whether every pod's snapshots are also on another node.
+                    type: boolean
+                  mirrors:
+                    additionalProperties:
+                      type: string
+                    description: 'Private. From a stop until new workers take snapshots: the pods that
+                      took the last ones, each with its mirror, or with itself if it had none.'
+                    type: object
+                  period:
+                    description: The steps from one snapshot to the next.
+                    type: integer
+                  podBytes:
+                    description: The most memory that they take in one pod, with those that it mirrors.
+                    type: integer
+                  reason:
+                    description: 'Why they are not active or not mirrored: MemoryLacking, NodeFaulty,
+                      OneNode, PodsLost or Failed.'
+                    type: string
+                  resumedIn:
+                    description: Private. The newest Plan whose workers resumed from one.
+                    type: integer
+                  resumes:
+                    default: 0
+                    description: How often the workers have resumed from a snapshot.
+                    type: integer
+                  step:
+                    description: The newest step that every pod holds. It is stored as often as the job's
+                      step.
+                    type: integer
+                type: object
               startSeconds:
                 description: Private. How long the workers took to reach trimtab.join or trimtab.manage.
                 type: integer
@@ -4897,6 +4961,12 @@ spec:
                     description: The number of trials since tuning last resumed.
                     type: integer
                 type: object
+              unfitSizes:
+                description: The numbers of pods, below nodes, on which the script has failed to reach
+                  a step. The job passes over them until it has trained at its full size again.
+                items:
+                  type: integer
+                type: array
               wrapperReach:
                 description: Private. The furthest stage that a wrapper command has reached in all pods
                   at once.

@@ -15,6 +15,7 @@ from tests.fuzz.values import Length, edit, extremes, places
 from tests.policy.elastic_world import training
 from tests.policy.parallel_world import parallel
 from tests.policy.preflight_world import Probing
+from tests.policy.snapshot_world import Snapshotting
 from tests.policy.tuning_world import Tuned, Workload
 from tests.policy.world import World, running
 from tests.seeded import fuzzing
@@ -41,6 +42,7 @@ SCENES = {
     "starting": lambda: after(1, World(amdOverlap=True)),
     "preflight": lambda: after(2, Probing()),
     "script": lambda: running(nodes=4, spares=1, remediation={"hangTimeout": "1m"}),
+    "snapshots": lambda: Snapshotting(spares=1, minNodes=2).train(2),
     "elastic": lambda: training(nodes=4, minNodes=2, processes=2),
     "parallel": lambda: parallel(4, 2, nodes=3),
     "untuned": lambda: Tuned(Workload(fetch=0.3, network=0.02)).train(2),

@@ -136,7 +136,8 @@ class Spec(Model):
 
     scheduling_timeout: Duration = "10m"
     """How long the job may hold some pods while others find no node, or keep failing to start. It
-    then releases them, and tries again. A slow image pull or init container does not count."""
+    then releases them, and tries again, unless their snapshots are the only copy of its state. A
+    slow image pull or init container does not count."""
 
     active_deadline_seconds: int | None = Field(default=None, ge=1, le=2**31 - 1)
     """Fail the job this long after it started, was last resumed, or was last admitted by Kueue."""

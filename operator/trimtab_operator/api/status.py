@@ -18,6 +18,7 @@ from trimtab_operator.api.base import Model
 from trimtab_operator.api.goodput import Goodput
 from trimtab_operator.api.history import History
 from trimtab_operator.api.queues import QueueRecord, Scheduler
+from trimtab_operator.api.snapshots import SnapshotStatus
 from trimtab_operator.api.tuning import Bottleneck, KnobValues, Performance, TuningRecord
 
 MAX_DECISIONS = 20
@@ -74,6 +75,7 @@ class DecisionAction(StrEnum):
     REQUEUE = "Requeue"
     PREFLIGHT = "Preflight"
     LOAD_CHECKPOINT = "LoadCheckpoint"
+    LOAD_SNAPSHOT = "LoadSnapshot"
     SKIP_CHECKPOINT = "SkipCheckpoint"
     START_OVER = "StartOver"
     USE_RDMA = "UseRdma"
@@ -89,7 +91,7 @@ class Decision(Model):
     action: str
     """What was done: Start, Finish, Fail, Suspend, Resume, RestartWorkers, ReplacePod, Regroup,
     Reshard, ReleaseGpu, PrepareMove, MovePod, ReleasePods, Requeue, Preflight, LoadCheckpoint,
-    SkipCheckpoint, StartOver, UseRdma, Retune or RollBack."""
+    LoadSnapshot, SkipCheckpoint, StartOver, UseRdma, Retune or RollBack."""
     reason: str
     """Why, as one word."""
     message: str
@@ -161,7 +163,7 @@ class PlanRecord(Model):
     faulty: list[int] | None = None
     """The node ranks of the pods that are on a faulty node, and so take no snapshots."""
     edits: int | None = None
-    """How often that list has changed in this Plan."""
+    """How often that list, or the count of failures for the checkpoint interval, has changed."""
 
 
 class CheckpointRecord(Model):
@@ -310,6 +312,9 @@ class Status(Model):
     """Private. What the tuner has learnt, and what it is trying."""
     checkpoint: CheckpointRecord | None = None
     """The checkpoints that Trimtab's loops write."""
+    snapshots: SnapshotStatus | None = None
+    """The copies of the training state in the pods' memory, under trimtab.manage and
+    manage_trainer. Once the job has ended, it describes the last ones."""
     interruptions: int = 0
     """How often a fault stopped the training since the job started or was last resumed."""
     restarts: int = 0
@@ -342,6 +347,11 @@ class Status(Model):
     """Private. Fatal XIDs that most of the job's nodes reported, so that no node is blamed."""
     benched_gpus: list[BenchedGpu] = Field(default_factory=list)
     """GPUs that a tensor-parallel job excludes."""
+    unfit_sizes: list[int] | None = None
+    """The numbers of pods, below nodes, on which the script has failed to reach a step. The job
+    passes over them until it has trained at its full size again."""
+    fit_size: int | None = None
+    """Private. The number of pods on which the job last took a step, if it is below nodes."""
     requeues: int = 0
     """Private. How often in a row the job released its pods because only some were scheduled."""
     not_before: datetime | None = None

@@ -18,7 +18,7 @@ from trimtab_operator.policy.job import (
     starting,
     wrappers,
 )
-from trimtab_operator.policy.placement import constraints, excluded_gpus
+from trimtab_operator.policy.placement import constraints, excluded_gpus, sizes
 from trimtab_operator.policy.recovery import (
     late_joiners,
     migration,
@@ -45,7 +45,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
 
     # 1. Read the reports first. Once a later stage makes a new Plan, they are about an old one.
     _observe(ctx)
-    position = ctx.position
+    position, held = ctx.position, snapshots.measure(ctx)
 
     # 2. Success, suspension and deadlines outrank every remedy: a job that stops needs none.
     if _apply_lifecycle(ctx):
@@ -70,6 +70,7 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
     progress.record_step(ctx, position)
     diagnosis.record_performance(ctx, measured)
     conditions.set_telemetry_available(ctx)
+    snapshots.store(ctx, held)
 
     # 8. Derive the actions from the status alone, so that they are safe to repeat.
     return _build_outcome(ctx)
@@ -78,6 +79,8 @@ def decide(snapshot: Snapshot, now: float) -> Outcome:
 def _observe(ctx: ReconcileContext) -> None:
     """Copy into status what the reports say about the current Plan."""
     progress.record_capabilities(ctx)
+    snapshots.record_resume(ctx)
+    sizes.note_step(ctx)
     wrappers.record_reach(ctx)
     conditions.set_amd_overlap(ctx)
     conditions.set_checkpoint_durable(ctx)

@@ -28,6 +28,12 @@ def duration(seconds: float) -> str:
     return "".join(f"{number}{unit}" for number, unit in parts[first : first + 2] if number)
 
 
+def memory(size: int) -> str:
+    """Return a number of bytes in MiB or GiB, rounded up, so that a limit raised by it suffices."""
+    mib = -(-size // 2**20)
+    return f"{mib} MiB" if mib < 1024 else f"{-(-mib * 10 // 1024) / 10:g} GiB"
+
+
 def and_more(total: int) -> str:
     """Return the suffix for a message that names only the first of `total` things."""
     return f" (and {total - 1} more)" if total > 1 else ""

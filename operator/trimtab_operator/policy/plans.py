@@ -76,8 +76,13 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
 
 
 def _costly_failures(status: Status) -> int:
-    """Count the failures that went back to a checkpoint. With several replicas, most do not."""
+    """Count the failures that went back to a checkpoint. With several replicas, most do not.
+
+    Nor do those that a snapshot has absorbed. One always counts: it tells a new pod that the job is
+    recovering, and errs on the side of saving.
+    """
     group = status.plan.group
     if group and (len(group.widths) or status.plan.size) > 1:
         return min(status.interruptions, status.restarts)
-    return status.interruptions
+    absorbed = status.snapshots.absorbed if status.snapshots else 0
+    return max(status.interruptions - absorbed, min(status.interruptions, 1))

@@ -2,6 +2,7 @@
 
 - `job_state` says how the job stands, and why.
 - `decisions` says what Trimtab did.
+- `snapshots` says what it holds in memory.
 - `advice` says what the job's owner can do.
 - `explanation` puts those together with the bottleneck and the goodput.
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from trimtab_operator.api.base import Mode
 from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.snapshots import SnapshotMode
 from trimtab_operator.api.spec import Spec
 from trimtab_operator.api.status import Condition, Decision, DecisionAction, FailureRecord, Phase
-from trimtab_operator.cli.explain import job_state
+from trimtab_operator.cli.explain import job_state, snapshots
 from trimtab_operator.cli.formatting import sentence
 from trimtab_operator.cli.view import JobView
 from trimtab_operator.local.folder import DIED
@@ -197,8 +198,10 @@ def to_train_better(job: TrainingJob, losses: Mapping[str, float]) -> Iterator[s
     if status.goodput:
         least = max(status.goodput.total_gpu_seconds * _ADVISED_SHARE, _ADVISED_SECONDS)
         yield from filter(None, (for_lost_time(job, n) for n in losses if losses[n] >= least))
-    if status.has_decided(DecisionAction.START_OVER):
+    causes = {each.reason for each in status.decisions if each.action == DecisionAction.START_OVER}
+    if causes - {"SnapshotLost"}:
         yield _TO_KEEP_CHECKPOINTS
+    yield from snapshots.advise(job)
     if job_state.sees_no_steps(status) and status.phase is not Phase.FAILED:
         yield _TO_SEE_MORE
         acts = status.phase is Phase.RUNNING and remediation.mode is Mode.AUTO
@@ -210,6 +213,8 @@ def for_lost_time(job: TrainingJob, loss: str) -> str | None:
     """Return what would reduce one class of lost time. `loss` is a field of `GpuSeconds`."""
     spec = job.spec
     match loss:
+        case "checkpoint" if spec.remediation.snapshots is SnapshotMode.EVERY_STEP:
+            return "Saves and snapshots block it for long: set spec.remediation.snapshots to Auto."
         case "checkpoint":
             fixed = spec.checkpoint and spec.checkpoint.interval != "auto"
             fewer = "raise spec.checkpoint.interval" if fixed else "save less often"
@@ -236,6 +241,11 @@ def _for_redone_work(job: TrainingJob) -> str | None:
     status, checkpoint = job.status, job.spec.checkpoint
     if not status.restarts or status.has_decided(DecisionAction.START_OVER):
         return None  # no save would have kept that work
+    loads = DecisionAction.LOAD_CHECKPOINT, DecisionAction.LOAD_SNAPSHOT
+    last = next((each.action for each in reversed(status.decisions) if each.action in loads), None)
+    if last == DecisionAction.LOAD_SNAPSHOT and status.snapshots:  # no checkpoint was the cause
+        rare = (status.snapshots.period or 1) > 1
+        return "Much work is redone: set spec.remediation.snapshots to EveryStep." if rare else None
     if status.unmet_condition("Checkpointed"):
         return "Much work is redone, and it cannot save: put that right first."
     if not checkpoint:

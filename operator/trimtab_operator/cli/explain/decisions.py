@@ -25,6 +25,7 @@ _ACTIONS = {
     "ReleaseGpu": ("Took a GPU back into use", "taking a GPU back into use"),
     "Preflight": ("Measured the pods before training", "measuring the pods"),
     "LoadCheckpoint": ("Loaded a checkpoint", "loading a checkpoint"),
+    "LoadSnapshot": ("Loaded a snapshot", "loading a snapshot"),
     "SkipCheckpoint": ("Passed over a damaged checkpoint", "passing over a checkpoint"),
     "StartOver": ("Training began again from step 0", "beginning again from step 0"),
     "UseRdma": ("Turned to RDMA", "using RDMA"),

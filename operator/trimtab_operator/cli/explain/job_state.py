@@ -5,6 +5,7 @@ from datetime import datetime
 
 from trimtab_operator.api.status import Condition, DecisionAction, Phase, Status
 from trimtab_operator.api.tuning import Performance
+from trimtab_operator.cli.explain import snapshots
 from trimtab_operator.cli.formatting import rate, sentence, share
 from trimtab_operator.cli.view import JobView
 from trimtab_operator.policy.messages import count, duration
@@ -45,7 +46,7 @@ def headline(view: JobView, now: float) -> str:
 
 
 def details(view: JobView, now: float) -> Iterator[str]:
-    """Yield a sentence for each problem that the headline leaves out."""
+    """Yield a sentence for each problem that the headline leaves out, and for the snapshots."""
     job, status = view.job, view.job.status
     if status.phase.finished:
         return
@@ -70,6 +71,10 @@ def details(view: JobView, now: float) -> Iterator[str]:
     suspects = (each for each in status.suspects if not each.ended)
     yield from (sentence(f"The node {each.node} is suspect: {each.message}") for each in suspects)
     yield from (sentence(f"A GPU is left out: {each.message}") for each in status.benched_gpus)
+    if status.unfit_sizes and status.phase is Phase.RUNNING:
+        sizes = " or ".join(map(str, status.unfit_sizes))
+        yield f"Its script does not run on {sizes} pods, so it passes over that size."
+    yield from snapshots.describe(job)
 
 
 def step(status: Status) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trimtab_operator.api.goodput import Goodput
 from trimtab_operator.api.status import DecisionAction, Phase, Status
+from trimtab_operator.cli.explain import snapshots
 from trimtab_operator.cli.formatting import BOTTLENECKS, number, sentence, share
 from trimtab_operator.cli.report.axes import MAX_DRAWABLE
 from trimtab_operator.cli.report.history import ChartHistory
@@ -98,6 +99,11 @@ def figures(status: Status, history: ChartHistory) -> Iterator[Figure]:
         yield Figure("Samples/s", None)
     restarts = f"{count(status.restarts, 'restart')} of the workers"
     yield Figure("Interruptions", f"{status.interruptions:,}", restarts)
+    if (held := status.snapshots) and held.active:
+        mirrored = "mirrored" if held.mirrored else "not mirrored"
+        yield Figure("Snapshots", snapshots.period(held), f"{mirrored}; {snapshots.resumes(held)}")
+    elif held:
+        yield Figure("Snapshots", "none", held.message or "")
 
 
 def goodput_classes(goodput: Goodput | None) -> list[GoodputClass]:

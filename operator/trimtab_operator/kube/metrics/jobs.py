@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from trimtab.protocol.capabilities import Level
 from trimtab_operator.api.goodput import Goodput, GpuSeconds
 from trimtab_operator.api.job import TrainingJob
+from trimtab_operator.api.snapshots import SnapshotStatus
 from trimtab_operator.api.status import Phase
 from trimtab_operator.api.tuning import Bottleneck, KnobValues, Performance, StepSplit
 from trimtab_operator.kube.client import Object
@@ -52,6 +53,10 @@ def _of_performance(read: Callable[[Performance], Value]) -> _Reader:
 
 def _of_goodput(read: Callable[[Goodput], Value]) -> _Reader:
     return lambda job: read(job.status.goodput) if job.status.goodput else None
+
+
+def _of_snapshots(read: Callable[[SnapshotStatus], Value]) -> _Reader:
+    return _if_unfinished(lambda job: read(job.status.snapshots) if job.status.snapshots else None)
 
 
 def _save_failed(job: TrainingJob) -> bool | None:
@@ -200,5 +205,15 @@ METRICS: list[Metric[TrainingJob]] = [
         "trimtab_job_checkpoint_failed",
         "1 if the latest save of Trimtab's loops failed, and 0 if not. Until the job ends.",
         _if_unfinished(_save_failed),
+    ),
+    Metric(
+        "trimtab_job_snapshot_step",
+        "The newest step that all the job's pods hold in memory. Until the job ends.",
+        _of_snapshots(lambda held: held.step),
+    ),
+    Metric(
+        "trimtab_job_snapshot_lacking_bytes",
+        "The most memory that one pod lacks to take snapshots, or 0. Until the job ends.",
+        _of_snapshots(lambda held: held.lacking_bytes or 0),
     ),
 ]

@@ -39,6 +39,7 @@ def suspend_if_asked(ctx: ReconcileContext) -> bool:
             ctx.stop_workers(graceful=True)
         status.pods, status.benched_gpus = [], []
         status.start_time = status.not_before = status.preflight = None
+        status.unfit_sizes = status.fit_size = None
         status.retries = status.interruptions = 0
         status.set_capabilities(Capabilities())  # it may resume with another script
         ctx.record(DecisionAction.SUSPEND, why)

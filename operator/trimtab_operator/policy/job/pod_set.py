@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from trimtab_operator.api.status import Phase
 from trimtab_operator.policy.actions import Action, CreatePod, DeletePod, RedirectPod, StopPod
 from trimtab_operator.policy.context import ReconcileContext
+from trimtab_operator.policy.placement import mirrors
 from trimtab_operator.policy.snapshot import NodeView, PodView, Reason
 
 # How long after the grace period a kubelet gets to confirm a deletion. On a dead node none will.
@@ -27,6 +28,7 @@ def resize(ctx: ReconcileContext) -> None:
     else:
         members = [] if status.plan.group else ctx.members  # a released group has ended
         leaving = sum(bool(ctx.reason_to_move(pod)) for pod in members)
+        leaving = 0 if leaving and mirrors.pin_pods(ctx) else leaving
     wanted = max(ctx.spec.nodes + ctx.spec.spares + leaving, status.plan.size)
     if status.queue:  # Kueue deletes any pod beyond these
         wanted = status.queue.size
@@ -114,9 +116,9 @@ def is_overdue(ctx: ReconcileContext, pod: PodView) -> bool:
 def _agent_image(ctx: ReconcileContext) -> str:
     """Return the image of the job's first pod, or with no pod the operator's own."""
     pods = ctx.views(ctx.status.pods)
-    # The registry may have dropped it. While nobody trains, no state is lost with the pods.
+    # The registry may have dropped it. All pods are then replaced, unless they hold the state.
     stuck = any(pod.waiting and pod.waiting.reason == "ImagePullFailed" for pod in pods)
-    if not pods or (stuck and not ctx.training):
+    if not pods or (stuck and not ctx.training and not mirrors.holders(ctx)):
         return ctx.snapshot.agent_image
     return pods[0].agent_image or ctx.snapshot.agent_image
 

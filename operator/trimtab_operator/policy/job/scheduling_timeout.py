@@ -6,6 +6,7 @@
 from trimtab_operator.api.base import duration_seconds, to_datetime
 from trimtab_operator.api.status import DecisionAction
 from trimtab_operator.policy.context import ReconcileContext
+from trimtab_operator.policy.placement import mirrors
 from trimtab_operator.policy.recovery import liveness
 from trimtab_operator.policy.snapshot import PodView, Reason
 
@@ -15,6 +16,8 @@ _START_TIMEOUT = "StartTimeout"
 
 def release_if_blocked(ctx: ReconcileContext, needed: int) -> None:
     """Release all pods for a while, if the job has waited too long for `needed` ready ones."""
+    if mirrors.hold_only_copy(ctx):  # like a paused Elastic group, it would lose all its steps
+        return
     views, stuck, timeout = ctx.views(ctx.standby), _stuck_pods(ctx), ctx.spec.scheduling_timeout
     if stuck and len(views) - len(stuck) < needed and not _has_long_preparation(ctx, views):
         why = Reason(_START_TIMEOUT, f"a pod could not start for {timeout}")

@@ -9,11 +9,12 @@ from trimtab_operator.api.status import DecisionAction, Phase, PlanRecord
 from trimtab_operator.policy.context import ReconcileContext
 from trimtab_operator.policy.job import pod_set, preflight, scheduling_timeout
 from trimtab_operator.policy.messages import count
-from trimtab_operator.policy.placement import step_time
+from trimtab_operator.policy.placement import mirrors, sizes, step_time
 from trimtab_operator.policy.recovery import liveness, retries
 from trimtab_operator.policy.snapshot import Reason
 
 GATHER_SECONDS = 60.0  # to wait for more pods, so that one restart takes them all in
+_HOLDER_SECONDS = 300.0  # to wait for a pod that has snapshots, rather than start without it
 
 
 def try_to_start(ctx: ReconcileContext) -> None:
@@ -25,13 +26,14 @@ def try_to_start(ctx: ReconcileContext) -> None:
         retries.fail_if_exhausted(ctx)
     if status.phase.finished:
         return
-    ready = {pod for pod in status.pods if is_ready(ctx, pod)}
-    size, needed = min(len(ready), ctx.spec.nodes), _fewest_to_start(ctx)
-    if size < needed:
-        ctx.set_condition("PodsReady", False, why_not_ready(ctx))
+    ready = [pod for pod in status.pods if is_ready(ctx, pod)]
+    size, needed = sizes.largest(ctx, len(ready)), sizes.smallest(ctx, _fewest_to_start(ctx))
+    chosen = mirrors.choose(ctx, ready, size)
+    if size < needed or _would_lose_state(ctx, ready, chosen):
+        ctx.set_condition("PodsReady", False, _explain_wait(ctx))
         scheduling_timeout.release_if_blocked(ctx, needed)
     elif workers_gone and not (retries.is_backing_off(ctx) or preflight.blocks_start(ctx, ready)):
-        _promote_spares(status.pods, size, ready)
+        _promote_spares(status.pods, size, chosen)
         first, report = ctx.snapshot.pods[status.pods[0]], ctx.report(status.pods[0])
         assert first.address and report, "a ready pod has both"
         status.restarts += status.plan.number > 0
@@ -58,12 +60,32 @@ def set_running(ctx: ReconcileContext, who: str) -> None:
 def grow_by_restart(ctx: ReconcileContext) -> None:
     """Have a Managed job that has shrunk save and stop, once more pods are ready for it."""
     status, spec = ctx.status, ctx.spec
-    if not status.can.resizes_by_restart or not spec.checkpoint or ctx.step is None:
+    if not status.can.resizes_by_restart or ctx.step is None or status.plan.size == spec.nodes:
         return
-    size = min(status.plan.size + sum(is_ready(ctx, pod) for pod in ctx.standby), spec.nodes)
+    if not (spec.checkpoint or mirrors.are_current(ctx)):
+        return
+    size = sizes.largest(ctx, status.plan.size + sum(is_ready(ctx, pod) for pod in ctx.standby))
     if size > status.plan.size and (size == spec.nodes or _is_worth_a_restart(ctx, size)):
         why = Reason("CapacityReturned", f"{size} pods can train, up from {status.plan.size}")
         ctx.halt(DecisionAction.RESTART_WORKERS, why, graceful=True)
+
+
+def _would_lose_state(ctx: ReconcileContext, ready: list[str], chosen: set[str]) -> bool:
+    """Return whether to wait, since the `chosen` pods lack a part of the snapshots."""
+    if mirrors.suffice(ctx, chosen):
+        return False
+    late = not mirrors.suffice(ctx, ready) and ctx.plan_age < _HOLDER_SECONDS
+    return late or mirrors.hold_only_copy(ctx)
+
+
+def _explain_wait(ctx: ReconcileContext) -> Reason:
+    why, status = why_not_ready(ctx), ctx.status
+    parts = [why.message]
+    if status.unfit_sizes:
+        parts.append(f"the script does not run on {' or '.join(map(str, status.unfit_sizes))} pods")
+    if mirrors.hold_only_copy(ctx):
+        parts.append("the job keeps its pods, since they hold the only copy of its state")
+    return Reason(why.reason, "; ".join(parts))
 
 
 def _awaits_earlier_job(ctx: ReconcileContext) -> bool:

@@ -21,7 +21,10 @@ from trimtab_operator.policy.snapshot import METRICS_SECONDS, Snapshot
 _SHARE_OF_PERSISTENCE = 1 / 24
 _MAX_JITTER = 0.2
 # Status fields that only report measurements. No decision follows from a change in them.
-_METRICS = ("step", "step_time", "goodput", "history", "bottleneck", "performance", "knobs")
+_METRICS = (
+    *("step", "step_time", "goodput", "history", "bottleneck", "performance", "knobs"),
+    "snapshots",  # but for a move, which can wait for the next reconcile
+)
 
 
 @dataclass(frozen=True)

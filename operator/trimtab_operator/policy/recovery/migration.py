@@ -15,6 +15,7 @@ from trimtab_operator.policy.context import ReconcileContext
 from trimtab_operator.policy.health.from_agents import suspects, symptoms
 from trimtab_operator.policy.job import starting
 from trimtab_operator.policy.messages import and_more, count
+from trimtab_operator.policy.placement import mirrors
 from trimtab_operator.policy.snapshot import Reason
 from trimtab_operator.policy.status import downtime
 
@@ -50,10 +51,13 @@ def replace_slow_spares(ctx: ReconcileContext) -> None:
 
 def move_by_restart(ctx: ReconcileContext) -> None:
     """Stop the workers gracefully, and give the ranks of leaving pods to ready successors."""
-    status, leavers = ctx.status, defaultdict(list)
+    status = ctx.status
+    leavers: dict[str | None, list[str]] = defaultdict(list)
     for pod in filter(ctx.reason_to_move, ctx.members):
         leavers[ctx.node_name(pod)].append(pod)
     if not (leavers and ctx.all_members_in(State.RUNNING)):
+        return
+    if not (leavers := _keeping_snapshots(ctx, leavers)):
         return
     usable = [pod for pod in ctx.standby if not ctx.is_leaving(pod) and not ctx.node(pod).fault]
     ready = [pod for pod in usable if starting.is_ready(ctx, pod)]
@@ -77,6 +81,28 @@ def median_step_seconds(ctx: ReconcileContext) -> float | None:
     """Return the median of the ranks' step times, in seconds, if any is known."""
     known = [timing.step_seconds for *_, timing in symptoms.timings(ctx)]
     return statistics.median_low(known) if known else None
+
+
+def _keeping_snapshots(
+    ctx: ReconcileContext, leavers: dict[str | None, list[str]]
+) -> dict[str | None, list[str]]:
+    """Return the nodes, with their pods, that can be left at once: never a pod and its mirror.
+
+    The others follow once the new workers have mirrored a snapshot.
+    """
+    if mirrors.pin_pods(ctx):
+        what = "should leave its node, but alone holds a part of the state; set spec.checkpoint"
+        pod = next(iter(leavers.values()))[0]
+        ctx.recommend(DecisionAction.MOVE_POD, ctx.pod_reason(pod, "StateInMemory", what))
+        return {}
+    if not (ctx.status.snapshots and ctx.status.snapshots.mirrored):
+        return leavers
+    staying, going = set(ctx.members), {}
+    for node, pods in leavers.items():
+        if mirrors.suffice(ctx, staying.difference(pods)):
+            staying.difference_update(pods)
+            going[node] = pods
+    return going
 
 
 def _move_if_it_pays(ctx: ReconcileContext, entry: Suspect, lost: float) -> None:
@@ -112,7 +138,8 @@ def _move_seconds(ctx: ReconcileContext) -> float:
     restarts = DecisionAction.MOVE_POD, DecisionAction.RESTART_WORKERS
     pause, includes_start = downtime.shortest(status, restarts, downtime.RESTART_SECONDS)
     restart = pause if includes_start else pause + (status.start_seconds or 0)
-    if status.can.saves_on_request and (spec.checkpoint or status.checkpoint):
+    mirrored = status.snapshots and status.snapshots.active and status.snapshots.mirrored
+    if status.can.saves_on_request and (spec.checkpoint or status.checkpoint or mirrored):
         return restart
     unsaved = _UNSAVED_SECONDS if spec.checkpoint else _UNKNOWN_UNSAVED_SECONDS
     return restart + spec.grace_seconds + min(ctx.plan_age, unsaved)

@@ -10,6 +10,7 @@ from trimtab_operator.api.base import duration_seconds
 from trimtab_operator.api.status import DecisionAction, Phase
 from trimtab_operator.policy.context import ReconcileContext
 from trimtab_operator.policy.job import wrappers
+from trimtab_operator.policy.placement import sizes
 from trimtab_operator.policy.recovery import liveness, pod_failures, retries, worker_failures
 from trimtab_operator.policy.recovery.pod_failures import PodFailure
 from trimtab_operator.policy.recovery.retries import CountedFailure
@@ -70,7 +71,7 @@ def _restart_workers(ctx: ReconcileContext, pod: str, failure: Failure) -> None:
         retries.fail_job(ctx, counted)
     elif faulty := pod_failures.blame_hardware(ctx, pod, why):
         _replace_pods(ctx, [faulty])
-    else:
+    elif not sizes.give_up_if_unfit(ctx, pod, failure):
         last = ctx.status.last_failure if ctx.status.retries else None
         suspect = last and last.pod == pod and {last.reason, why.reason} <= _SUSPICIOUS
         retries.count_failure(ctx, counted)

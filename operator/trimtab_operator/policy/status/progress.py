@@ -67,7 +67,9 @@ def _check_loaded(ctx: ReconcileContext, record: CheckpointRecord) -> None:
     reports = [ctx.attempt_report(pod) for pod in ctx.members]
     # Only the leader's pod tells of saves, and none does if there is no folder.
     witnesses = [each for each in reports if each and each.saves] or reports
-    if any(each and each.saves and each.saves.resumes for each in witnesses):
+    held = (each.snapshots for each in reports if each and each.snapshots)
+    from_memory = any(each.resumed_step is not None for each in held)  # so nothing was newer
+    if from_memory or any(each and each.saves and each.saves.resumes for each in witnesses):
         record.attempt = ctx.attempt
     elif all(each and each.milestone is Milestone.STEP for each in witnesses):
         message = f"the workers did not load the checkpoint of step {record.step}, in {record.path}"

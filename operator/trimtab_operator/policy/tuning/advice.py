@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from trimtab_operator.api.base import Mode
+from trimtab_operator.api.snapshots import SnapshotMode
 from trimtab_operator.api.tuning import Advice, Bottleneck, Tuning
 from trimtab_operator.policy.context import ReconcileContext
 from trimtab_operator.policy.messages import count
@@ -69,7 +70,10 @@ def _on_bottleneck(ctx: ReconcileContext, job: Measurements) -> Iterator[Advice]
         )
     elif bottleneck is Bottleneck.CHECKPOINT:
         cost = f"saves take {job.mean_share('checkpoint'):.0%} of a step"
-        yield Advice(reason="FewerSaves", message=f"{cost}; save less often, or to faster storage")
+        remedy = "save less often, or to faster storage"
+        if ctx.status.snapshots and ctx.spec.remediation.snapshots is SnapshotMode.EVERY_STEP:
+            remedy = f"set spec.remediation.snapshots to Auto, {remedy}"
+        yield Advice(reason="FewerSaves", message=f"{cost}; {remedy}")
     elif bottleneck is not Bottleneck.STRAGGLER and job.first.full_precision and job.first.device:
         yield Advice(
             reason="MixedPrecision",

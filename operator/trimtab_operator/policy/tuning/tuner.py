@@ -13,6 +13,7 @@ from trimtab_operator.api.tuning import (
     TuningRecord,
 )
 from trimtab_operator.policy.context import ReconcileContext
+from trimtab_operator.policy.placement import mirrors
 from trimtab_operator.policy.snapshot import Reason
 from trimtab_operator.policy.status import downtime
 from trimtab_operator.policy.tuning import knobs, rollback, significance, trials
@@ -136,7 +137,7 @@ def _is_affordable(ctx: ReconcileContext, job: Measurements, change: KnobValues)
     """
     if not trials.needs_restart(job, change):
         return True
-    if ctx.status.unmet_condition("Checkpointed"):
+    if ctx.status.unmet_condition("Checkpointed") and not mirrors.are_current(ctx):
         return False  # the restart would lose steps
     cost = max(ctx.status.start_seconds or 0, downtime.RESTART_SECONDS)
     return ctx.plan_age * _RESTART_SHARE >= cost
