@@ -218,3 +218,9 @@ def copy_from_a_gpu(folder):
 @pytest.mark.slow
 def test_a_gpus_copy_overlaps_the_next_pass_and_is_never_torn(tmp_path):
     assert ranks.launch(1, copy_from_a_gpu, tmp_path, process_group=False) == [0]
+
+
+def test_a_resume_is_not_reported_for_the_next_plan_s_workers(pods):
+    pods[0].link.ask("describe", resumed_step=5)
+    reports = [pods[0].service.amend(Report(number)) for number in (1, 3)]
+    assert [each.snapshots.resumed_step for each in reports] == [5, None]

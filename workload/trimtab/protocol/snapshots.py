@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -25,3 +27,23 @@ class SnapshotReport:
     period: int = 0  # steps from one snapshot to the next
     resumed_step: int | None = None  # if the current workers started from a snapshot
     resumed_from_mirror: bool = False  # some of that was lost here, and came from another pod
+
+
+def mirror_places(nodes: Sequence[str]) -> dict[int, int]:
+    """Given the node of each pod of a Plan, map a pod's place to that of its mirror, if it has one.
+
+    That is usually the next pod, and always on another node. No pod mirrors two, unless one node
+    has more than half of the pods. The operator needs the workers' answer, to keep those pods.
+    """
+    counts = Counter(nodes)  # in the order in which nodes first appear
+    order = {node: place for place, node in enumerate(counts)}
+    if len(order) < 2:
+        return {}
+    ring = sorted(range(len(nodes)), key=lambda pod: order[nodes[pod]])
+    mirrors, stride = {}, max(counts.values())
+    for index, pod in enumerate(ring):
+        mirrors[pod] = ring[(index + stride) % len(ring)]
+        if nodes[mirrors[pod]] == nodes[pod]:
+            others = [each for each in ring if nodes[each] != nodes[pod]]
+            mirrors[pod] = others[index % len(others)]
+    return mirrors

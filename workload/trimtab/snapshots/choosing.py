@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from trimtab.pod.snapshot_link import Holder, Part
+from trimtab.protocol.snapshots import mirror_places
 
 Copies = list[tuple[Holder, Part]]
 
 
 def assign_mirrors(pods: Sequence[Holder]) -> dict[Holder, Holder]:
-    """Give each pod a mirror on another node, if there is one: usually the next pod.
-
-    No pod mirrors two, unless one node has more than half of the pods.
-    """
-    counts = Counter(pod.node for pod in pods)  # in the order in which nodes first appear
-    places = {node: place for place, node in enumerate(counts)}
-    ring, stride = sorted(pods, key=lambda pod: places[pod.node]), max(counts.values())
-    mirrors = {}
-    for index, pod in enumerate(ring):
-        mirror = ring[(index + stride) % len(ring)]
-        if mirror.node == pod.node:
-            others = [each for each in ring if each.node != pod.node]
-            mirror = others[index % len(others)] if others else pod
-        if mirror is not pod:
-            mirrors[pod] = mirror
-    return mirrors
+    """Give each pod a mirror on another node, if there is one."""
+    places = mirror_places([pod.node for pod in pods])
+    return {pods[place]: pods[mirror] for place, mirror in places.items()}
 
 
 def newest_whole(held: Mapping[Holder, Iterable[Part]], series: str) -> list[Copies]:

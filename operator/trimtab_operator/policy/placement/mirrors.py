@@ -7,18 +7,16 @@ up a pod that works, or start without it.
 
 from collections.abc import Collection, Sequence
 
+from trimtab.protocol.snapshots import mirror_places
 from trimtab_operator.policy.context import ReconcileContext
 
 
 def assign(ctx: ReconcileContext, pods: Sequence[str], mirrored: bool) -> dict[str, str]:
     """Return the mirror of each of a Plan's pods, as its workers choose it, or the pod itself."""
-    found = {pod: pod for pod in pods}
     # In a local run each pod counts as a node.
     nodes = [(ctx.snapshot.movable and ctx.node_name(pod)) or pod for pod in pods]
-    for rank, pod in enumerate(pods if mirrored else ()):
-        later = (each % len(pods) for each in range(rank + 1, rank + len(pods)))
-        found[pod] = pods[next((each for each in later if nodes[each] != nodes[rank]), rank)]
-    return found
+    places = mirror_places(nodes) if mirrored else {}
+    return {pod: pods[places.get(place, place)] for place, pod in enumerate(pods)}
 
 
 def holders(ctx: ReconcileContext) -> set[str]:

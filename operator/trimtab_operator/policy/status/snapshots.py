@@ -57,13 +57,16 @@ def measure(ctx: ReconcileContext) -> Measured | None:
     obstacle = _find_obstacle(ctx, pods)
     if step is None and not obstacle:
         return None
-    active = step is not None and (not obstacle or obstacle.reason == "Failed")
+    period = _bounded(max(each.period for each in pods.values()))
+    # A pod whose mirror fails still takes its own.
+    recent = step is not None and (ctx.step or 0) - step <= 2 * (period + 1)
+    active = not obstacle or (obstacle.reason == "Failed" and recent)
     if not obstacle and not mirrored:
         obstacle = Reason("OneNode", "all its pods are on one node, so no other has a copy")
     return {
         "active": active,
         "step": step,
-        "period": _bounded(max(each.period for each in pods.values())) or None,
+        "period": period or None,
         "pod_bytes": _bounded(max(each.held_bytes for each in pods.values())) or None,
         "mirrored": mirrored and step is not None,
         "reason": obstacle and obstacle.reason,
@@ -122,7 +125,7 @@ def _describe_resume(resumed: dict[str, SnapshotReport]) -> Reason:
     step = next(iter(resumed.values())).resumed_step
     message = f"resumed from step {step}, in memory"
     if fetched := sum(each.resumed_from_mirror for each in resumed.values()):
-        return Reason("FromMirror", f"{message}; {count(fetched, 'pod')} fetched from a mirror")
+        message += f"; {count(fetched, 'new pod')} fetched it from others"
     return Reason("Resumed", message)
 
 
@@ -146,7 +149,9 @@ def _find_obstacle(ctx: ReconcileContext, pods: dict[str, SnapshotReport]) -> Re
         remedy = "raise the training container's memory limit by that much, or use more pods"
         remedy = remedy if ctx.snapshot.movable else "free that much on this machine"
         who, amount = ctx.describe_pod(pod) + and_more(len(lacking)), pods[pod].lacking_bytes
-        return Reason("MemoryLacking", f"{who} lacks {memory(amount)} of memory; {remedy}")
+        return Reason(
+            "MemoryLacking", f"{who} lacks {memory(_bounded(amount))} of memory; {remedy}"
+        )
     if faulty := next((pod for pod in ctx.members if ctx.node(pod).fault), None):
         what = "has a faulty node; have it repaired, or delete the pod"
         return ctx.pod_reason(faulty, "NodeFaulty", what)
@@ -154,5 +159,5 @@ def _find_obstacle(ctx: ReconcileContext, pods: dict[str, SnapshotReport]) -> Re
     return next((Reason("Failed", f"in {ctx.describe_pod(p)}: {why}") for p, why in failed), None)
 
 
-def _bounded(number: int) -> int:
-    return min(max(number, 0), _MAX_NUMBER)
+def _bounded(number: float) -> int:
+    return int(min(max(number, 0), _MAX_NUMBER))

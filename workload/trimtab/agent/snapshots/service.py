@@ -72,6 +72,8 @@ class SnapshotService:
             return report
         held, errors = self._store.held_bytes, list(filter(None, tuple(self._errors.values())))
         state = dataclasses.replace(self._state, held_bytes=held)
+        if self._run[0] != report.plan:  # this Plan's workers have yet to say where they start
+            state = dataclasses.replace(state, resumed_step=None, resumed_from_mirror=False)
         if shortages := [each.lacking for each in errors if isinstance(each, Shortage)]:
             state = dataclasses.replace(state, lacking_bytes=max(shortages), mirrored=False)
         elif errors:
