@@ -43,7 +43,7 @@ BUSY = {
     "bottleneck": "memory bandwidth",
     "knobs": {"loaderWorkers": 4, "activationCheckpointing": True},
     "checkpoint": {"step": 1000},
-    "snapshots": {"step": 1190},
+    "snapshots": {"step": 1190, "lackingBytes": 4096},
     "conditions": [
         {"type": kind, "status": "False", "reason": "", "lastTransitionTime": THEN}
         for kind in ("AgentsConnected", "Checkpointed")
@@ -194,7 +194,7 @@ async def test_a_job_shows_its_status(operator):
         "job_benched_gpus": 2,
         "job_checkpoint_step": 1000,
         "job_snapshot_step": 1190,
-        "job_snapshot_lacking_bytes": 0,
+        "job_snapshot_lacking_bytes": 4096,
         "job_checkpoint_failed": 1,
         "job_agents_unheard": 1,
     }
