@@ -16,6 +16,7 @@ from benchmarks import (
     restart,
     scale,
     smollm2,
+    snapshots,
     tuning,
 )
 
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "restart": restart.measure,
     "recovery": recovery.measure,
     "goodput": goodput.measure,
+    "snapshots": snapshots.measure,
     "overhead": overhead.measure,
     "resharding": resharding.measure,
     "smollm2": smollm2.measure,

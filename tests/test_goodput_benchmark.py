@@ -1,6 +1,9 @@
-"""The arithmetic behind the goodput benchmark's figures."""
+"""The arithmetic behind the goodput benchmark's figures, and its simulated storage."""
 
-import itertools
+import builtins
+import copy
+import io
+import types
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -9,59 +12,80 @@ import pytest
 from benchmarks import goodput
 from benchmarks.goodput import plot, schedule
 from benchmarks.goodput.progress import Progress
-from benchmarks.goodput.race import Course, Result
 from benchmarks.goodput.reference import Reference
-from benchmarks.goodput.systems import SYSTEMS
-from benchmarks.workloads.goodput.task import model_and_optimizer
+from benchmarks.workloads.goodput import storage
+from benchmarks.workloads.goodput.task import Task
 
 
 def progress(*commits):
-    """Each is a time, a step and its samples, and two ranks report it."""
-    return Progress({"time": t, "steps": n, "samples": size} for t, n, size in commits * 2)
+    """Each is a time and a step, and two ranks report it. Steps are paced to a second."""
+    events = [
+        {"event": "commit", "time": time, "steps": steps, "rank": rank}
+        for time, steps in commits
+        for rank in (0, 1)
+    ]
+    return Progress(events, step_seconds=1)
 
 
-def test_a_redone_step_counts_once_and_only_when_it_is_redone():
-    run = progress((1, 1, 12), (2, 2, 12), (3, 3, 12), (7, 2, 12), (8, 3, 12), (9, 4, 12))
-    assert run.rate(1, 9) == 3 * 12 / 8
-    assert run.losses(1, 9, rate=12) == [(0, 0), (6, 5), (7, 5), (8, 5)]
+def losing(*seconds):
+    """A run of one round, which loses so much to each fault."""
+    faults = list(zip(schedule.draw(1), seconds, strict=True))
+    return progress(
+        *((n + sum(lost for fault, lost in faults if fault.steps < n), n) for n in range(1, 19))
+    )
 
 
-def test_a_step_that_was_never_redone_does_not_count():
-    run = progress((1, 1, 12), (2, 2, 12), (3, 3, 12), (7, 2, 12))
-    assert run.samples[-1] == 24
+def test_to_take_a_step_again_gains_nothing():
+    run = progress((1, 1), (2, 2), (3, 3), (7, 2), (8, 3), (9, 4), (10.5, 5))
+    assert [run.lost(1, step) for step in range(2, 6)] == [0, 0, 5, 5.5]
+    assert [run.repeated(*span) for span in ((1, 3), (3, 4), (4, 5))] == [0, 2, 0]
 
 
-def test_a_smaller_batch_counts_for_what_it_is():
-    run = progress((1, 1, 12), (2, 2, 9), (3, 3, 12))
-    assert run.lost(1.5, 2.5, rate=12) == 0.25
+def test_a_schedule_is_even():
+    faults = schedule.draw(4)
+    assert set(Counter(fault.rank for fault in faults).values()) == {3}
+    for kind in schedule.KINDS:
+        own = [fault for fault in faults if fault.kind == kind]
+        assert sorted(fault.moment for fault in own) == [0.125, 0.375, 0.625, 0.875]
+        assert Counter(fault.steps % 2 for fault in own) == {0: 2, 1: 2}
 
 
-def test_gaps_in_a_journal_are_refused():
-    with pytest.raises(ValueError, match="step 2"):
-        progress((1, 1, 12), (3, 3, 12))
-    with pytest.raises(ValueError, match="do not cover"):
-        progress((1, 1, 12), (2, 2, 12)).rate(1, 60)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_schedule_is_even_and_leaves_each_system_its_turn(seed):
-    faults = schedule.draw(seed, 10, 60)
-    assert faults == schedule.draw(seed, 10, 60) != schedule.draw(seed + 1, 10, 60)
-    assert Counter(fault.kind for fault in faults) == {"crash": 5, "hang": 5}
-    assert {fault.rank for fault in faults} == {0, 1, 2, 3}
-    gaps = [after.second - before.second for before, after in itertools.pairwise(faults)]
-    assert min(gaps) > len(SYSTEMS) * goodput.SHIFT_SECONDS
+def test_the_comparison_leaves_hangs_out_of_the_time_lost_and_fails_behind_a_peer():
+    runs = {
+        "Trimtab, slowed storage": losing(1, 3, 11),
+        "torchrun, slowed storage": losing(7, 9, 14),
+        "torchft": losing(1, 2, 2),
+    }
+    figures = list(goodput.compare(runs, schedule.draw(1)))
+    assert [each.value for each in figures] == pytest.approx([1 / 4, 45 / 30, 20 / 30])
+    assert [each.missed for each in figures] == [False, False, True]
 
 
 def test_weights_that_are_a_step_behind_or_not_a_number_do_not_match():
-    reference, untrained = Reference({1}), model_and_optimizer(paced=False)[0].state_dict()
-    assert reference.distance([(1, untrained)]) == pytest.approx(3e-4, rel=0.1)
-    untrained["head.weight"][0, 0] = float("nan")
-    assert reference.distance([(1, untrained)]) == float("inf")
+    reference = Reference(Task(steps=2, width=8))
+    right, behind = copy.deepcopy(reference._after), Reference(Task(steps=1, width=8))._after
+    assert reference.error(1, 2, {name: each.chunk(2)[1] for name, each in right.items()}) == 0
+    assert reference.error(0, 1, behind) == pytest.approx(1)
+    right["head.weight"][0, 0] = float("nan")
+    assert reference.error(0, 1, right) == float("inf")
 
 
-def test_the_plot_labels_each_line_with_its_goodput():
-    run = progress((0, 1, 12), (1, 2, 12), (4, 3, 12), (5, 4, 12))
-    result = Result(run, (0, 1), (1, 5), [1.5], 0, [], [])
-    image = plot.draw(Course(schedule.draw(0, 1, 4), 1, 4, 0), {"a & b": result})
-    assert "0.5000 a & b" in ElementTree.fromstring(image).itertext()
+def test_reads_and_writes_share_the_storage_and_other_files_do_not(tmp_path, monkeypatch):
+    waits, folder = [], tmp_path / "slow"
+    folder.mkdir()
+    clock = types.SimpleNamespace(monotonic=lambda: 100.0, sleep=waits.append)
+    monkeypatch.setattr(storage, "time", clock)
+    for module in (io, builtins):
+        monkeypatch.setattr(module, "open", open)  # to be put back
+    storage.limit(folder, bytes_per_second=50_000)
+    (tmp_path / "slower").write_bytes(bytes(100_000))
+    (folder / "file").write_bytes(b"x" * 100_000)
+    assert max(waits) == 2
+    with open(folder / "file", "rb") as file:
+        assert file.read() == b"x" * 100_000
+    assert (max(waits), storage.bytes_moved(folder)) == (pytest.approx(4), 200_000)
+
+
+def test_the_plot_labels_each_line_with_its_loss():
+    image = plot.draw(schedule.draw(1), {"Trimtab, a & b": losing(1, 3, 11)})
+    assert "15.0 s Trimtab, a & b" in ElementTree.fromstring(image).itertext()

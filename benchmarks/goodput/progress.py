@@ -1,45 +1,45 @@
-"""The useful work in a journal of commits."""
+"""What a run's journal says of the time and the steps that it lost."""
 
-import bisect
-import itertools
+from collections import Counter
 from collections.abc import Iterable
 
 from benchmarks.journal import Event
 
 
 class Progress:
-    """Useful samples are those of the steps that the final model has taken.
+    """A step counts when a rank first commits it: to take it again gains nothing.
 
-    A step counts once, when it was last committed: so a step that was lost in a return to a
-    checkpoint counts only when it has been redone.
+    All time beyond the paced steps is lost, whether to a fault, a save or a system's own work.
     """
 
-    def __init__(self, events: Iterable[Event]) -> None:
-        ordered = sorted(events, key=lambda event: event["time"])
-        last = {event["steps"]: event for event in ordered}
-        steps = range(1, ordered[-1]["steps"] + 1)
-        if missing := set(steps) - set(last):
-            raise ValueError(f"no rank committed step {min(missing)}")
-        self.times = [last[step]["time"] for step in steps]
-        self.samples = list(itertools.accumulate(last[step]["samples"] for step in steps))
+    def __init__(self, events: Iterable[Event], step_seconds: float) -> None:
+        self._events = sorted(events, key=lambda event: event["time"])
+        self._commits = [each for each in self._events if each["event"] == "commit"]
+        self._reached = {each["steps"]: each["time"] for each in reversed(self._commits)}
+        self._step_seconds = step_seconds
 
-    def rate(self, start: float, end: float) -> float:
-        """Samples a second, over the whole steps that cover this time."""
-        seconds, samples = self._covering(start, end)[-1]
-        return samples / seconds
+    def seconds(self, first: int, last: int) -> float:
+        """From when the job had taken `first` steps until it had taken `last`."""
+        return self._reached[last] - self._reached[first]
 
-    def losses(self, start: float, end: float, rate: float) -> list[tuple[float, float]]:
-        """At each commit, the seconds gone by, and how many of them a run at `rate` would save."""
-        return [(time, time - samples / rate) for time, samples in self._covering(start, end)]
+    def lost(self, first: int, last: int) -> float:
+        return self.seconds(first, last) - (last - first) * self._step_seconds
 
-    def lost(self, start: float, end: float, rate: float) -> float:
-        return self.losses(start, end, rate)[-1][1]
+    def repeated(self, first: int, last: int) -> int:
+        """The steps that a rank committed in that time, though it had committed them before."""
+        seen, again = set(), Counter[int]()
+        for each in self._commits:
+            commit = each["rank"], each["steps"]
+            if commit in seen and self._reached[first] < each["time"] <= self._reached[last]:
+                again[each["rank"]] += 1
+            seen.add(commit)
+        return max(again.values(), default=0)
 
-    def _covering(self, start: float, end: float) -> list[tuple[float, int]]:
-        first, last = bisect.bisect(self.times, start) - 1, bisect.bisect_left(self.times, end)
-        if first < 0 or last == len(self.times):
-            raise ValueError("the commits do not cover this time")
+    def starts(self, first: int, last: int) -> list[Event]:
+        """The first steps that new processes began in that time."""
         return [
-            (self.times[n] - self.times[first], self.samples[n] - self.samples[first])
-            for n in range(first, last + 1)
+            each
+            for each in self._events
+            if each["event"] == "ready"
+            and self._reached[first] < each["time"] <= self._reached[last]
         ]

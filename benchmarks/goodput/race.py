@@ -1,130 +1,79 @@
-"""Run the systems side by side: undisturbed, and then through the faults, each a little later.
-
-A fault reaches each system 8 s after the one before, so that no two recover at once. The model is
-small so that 20 ranks need under half a core.
-"""
+"""Run one system through the faults, alone on the machine."""
 
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import torch
 
 from benchmarks import jobs
+from benchmarks.goodput import schedule
 from benchmarks.goodput.progress import Progress
-from benchmarks.goodput.schedule import SIGNALS, Fault
+from benchmarks.goodput.schedule import Fault
 from benchmarks.goodput.systems import Launch
 from benchmarks.journal import Event, Journal
-from benchmarks.workloads.goodput.task import STEP_SECONDS, WORKERS
+from benchmarks.workloads.faults import HANG
+from benchmarks.workloads.goodput import storage
+from benchmarks.workloads.goodput.task import CHECKPOINTS, WORKERS, Task
 
-Weights = tuple[int, dict[str, torch.Tensor]]  # after so many steps
-_WARM_STEPS = 5
-
-
-@dataclass(frozen=True)
-class Course:
-    faults: Sequence[Fault]
-    calm_seconds: float
-    seconds: float
-    shift_seconds: float
+_PATIENCE_SECONDS = 75  # for a step that the job has not taken before
 
 
 @dataclass(frozen=True)
 class Result:
-    """The times are on the journal's clock."""
-
     progress: Progress
-    calm: tuple[float, float]
-    stormy: tuple[float, float]
-    struck: list[float]
-    calm_cores: float
-    calm_weights: list[Weights] = field(repr=False)
-    final_weights: list[Weights] = field(repr=False)
-
-    @property
-    def calm_rate(self) -> float:
-        return self.progress.rate(*self.calm)
-
-    @property
-    def stormy_rate(self) -> float:
-        return self.progress.rate(*self.stormy)
-
-    @property
-    def goodput(self) -> float:
-        return self.stormy_rate / self.calm_rate
+    struck: list[float]  # on the journal's clock
+    save_seconds: list[float]  # for which each of torchrun's saves blocked a rank
+    bytes_moved: int
+    weights: list[Path]
 
 
-def run(systems: Mapping[str, Launch], course: Course, root: Path) -> dict[str, Result]:
+@dataclass(frozen=True)
+class Job:
+    launcher: psutil.Process
+    journal: Journal
+
+    def commit(self, steps: int, rank: int = 0) -> Event:
+        """Wait until that rank has taken so many steps, and return its first such commit."""
+        wanted = {"event": "commit", "steps": steps, "rank": rank}.items()
+        return self.journal.wait(lambda each: wanted <= each.items(), timeout=_PATIENCE_SECONDS)[0]
+
+    def strike(self, fault: Fault, step_seconds: float) -> float:
+        commit = self.commit(fault.steps, fault.rank)
+        victims = [worker := psutil.Process(commit["pid"])]
+        if fault.kind == schedule.LOST_NODE:  # all that runs there for the job, with its memory
+            line = [worker, *worker.parents()]
+            top = line[line.index(self.launcher) - 1]
+            victims = [top, *top.children(recursive=True)]
+        time.sleep(max(commit["time"] + fault.moment * step_seconds - time.monotonic(), 0))
+        struck = time.monotonic()
+        for victim in victims:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.send_signal(HANG) if fault.kind == schedule.HANG else victim.kill()
+        return struck
+
+
+@contextlib.contextmanager
+def started(launch: Launch, task: Task, folder: Path) -> Iterator[Job]:
+    task.write(folder)
     path = os.pathsep.join(map(str, (jobs.ROOT, jobs.PEERS)))
-    with ThreadPoolExecutor(len(systems)) as threads, contextlib.ExitStack() as stack:
-        runners = {}
-        for number, (name, command) in enumerate(systems.items()):
-            (folder := root / str(number)).mkdir()
-            # Linux shares the processors out by session, so one's restart starves no other.
-            job = jobs.started(["setsid", *command(folder)], folder, PYTHONPATH=path)
-            runners[name] = _Runner(folder, stack.enter_context(job))
-        for runner in runners.values():
-            runner.warm_up()
-        now = time.monotonic()
-        results = {
-            name: threads.submit(runner.follow, course, now, number * course.shift_seconds)
-            for number, (name, runner) in enumerate(runners.items())
-        }
-        return {name: result.result() for name, result in results.items()}
+    with jobs.started(launch(folder), folder, PYTHONPATH=path) as launcher:
+        yield Job(launcher, Journal(folder))
 
 
-class _Runner:
-    def __init__(self, folder: Path, process: psutil.Process) -> None:
-        self._folder, self._process, self._journal = folder, process, Journal(folder)
-
-    def warm_up(self) -> None:
-        self._journal.wait(lambda event: event["steps"] >= _WARM_STEPS, WORKERS)
-
-    def follow(self, course: Course, began: float, shift: float) -> Result:
-        used, calm_end = self._processor_seconds(), began + course.calm_seconds
-        _sleep_until(calm_end)
-        cores = (self._processor_seconds() - used) / course.calm_seconds
-        calm_weights = self._weights("calm")
-        start = calm_end + 3 * STEP_SECONDS + shift
-        struck = [self._strike(fault, start) for fault in course.faults]
-        _sleep_until(end := start + course.seconds)
-        final_weights = self._weights("final")
-        self._next_commit(0)
-        progress = Progress(self._journal.read())
-        return Result(
-            progress, (began, calm_end), (start, end), struck, cores, calm_weights, final_weights
-        )
-
-    def _strike(self, fault: Fault, start: float) -> float:
-        _sleep_until(start + fault.second)
-        commit = self._next_commit(fault.rank)
-        _sleep_until(commit["time"] + fault.moment * STEP_SECONDS)
-        os.kill(commit["pid"], SIGNALS[fault.kind])
-        return time.monotonic()
-
-    def _next_commit(self, rank: int) -> Event:
-        now = time.monotonic()
-        return self._journal.wait(lambda event: event["rank"] == rank and event["time"] > now)[0]
-
-    def _weights(self, name: str) -> list[Weights]:
-        """Of every rank, which shows too that the job has its full size."""
-        (request := self._folder / "weights" / name).mkdir(parents=True)
-        deadline = time.monotonic() + 60
-        while len(files := list(request.glob("*.pt"))) < WORKERS:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"only {len(files)} ranks train; see {self._folder}")
-            time.sleep(0.1)
-        return [torch.load(file, weights_only=True) for file in files]
-
-    def _processor_seconds(self) -> float:
-        tree = [self._process, *self._process.children(recursive=True)]
-        return sum(sum(each.cpu_times()[:2]) for each in tree)
-
-
-def _sleep_until(moment: float) -> None:
-    time.sleep(max(moment - time.monotonic(), 0))
+def run(launch: Launch, task: Task, faults: Sequence[Fault], folder: Path) -> Result:
+    struck, due = [], {fault.steps: fault for fault in faults}
+    with started(launch, task, folder) as job:
+        for steps in range(1, task.steps + 1):
+            if steps in due:
+                struck.append(job.strike(due[steps], task.step_seconds))
+            job.commit(steps)
+        moved = storage.bytes_moved(folder / CHECKPOINTS)
+        weights = job.journal.wait(lambda each: each["event"] == "weights", WORKERS)
+    events = job.journal.read()
+    saves = [each["seconds"] for each in events if each["event"] == "save"]
+    files = [Path(each["file"]) for each in weights]
+    return Result(Progress(events, task.step_seconds), struck, saves, moved, files)

@@ -1,32 +1,35 @@
-"""The weights that one plain process has after so many steps, with no fault and no pacing."""
+"""The weights that one plain process ends with, with no fault and no pacing."""
 
 import copy
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 
-import torch
+from torch import Tensor
 
-from benchmarks.goodput.race import Weights
-from benchmarks.workloads.goodput.task import model_and_optimizer
+from benchmarks.workloads.goodput.task import CONTEXT, Task, initialize
 from benchmarks.workloads.model import batch, dataset
 
 
 class Reference:
-    def __init__(self, wanted: Collection[int]) -> None:
-        torch.set_num_threads(1)
-        data, (model, optimizer) = dataset(), model_and_optimizer(paced=False)
-        self._after = {}
-        for step in range(max(wanted)):
-            optimizer.zero_grad()
+    def __init__(self, task: Task) -> None:
+        data, model = dataset(CONTEXT), task.empty_model()
+        optimizer = initialize(model)
+        for step in range(task.steps):
+            if step == task.steps - 1:
+                self._before = copy.deepcopy(model.state_dict())
             model(batch(data, step, rank=0, world=1)).backward()
             optimizer.step()
-            if step + 1 in wanted:
-                self._after[step + 1] = copy.deepcopy(model.state_dict())
+            optimizer.zero_grad()
+        self._after = model.state_dict()
 
-    def distance(self, ranks: Iterable[Weights]) -> float:
-        """The largest difference in any weight of any rank."""
-        return max(
-            (weights[name] - expected).abs().nan_to_num(math.inf).max().item()
-            for steps, weights in ranks
-            for name, expected in self._after[steps].items()
-        )
+    def error(self, shard: int, shards: int, weights: Mapping[str, Tensor]) -> float:
+        """A shard's distance from the right weights, over the distance of their last step.
+
+        A step that is lost, repeated or wrong makes it about 1.
+        """
+        wrong = moved = 0.0
+        for name, whole in self._after.items():
+            right, before = whole.chunk(shards)[shard], self._before[name].chunk(shards)[shard]
+            wrong += (weights[name] - right).square().sum().item()
+            moved += (before - right).square().sum().item()
+        return math.inf if math.isnan(wrong) else math.sqrt(wrong / moved)

@@ -1,36 +1,32 @@
 """The faults that every system suffers."""
 
+import itertools
 import random
-import signal
 from dataclasses import dataclass
 
-from benchmarks.workloads.faults import HANG
 from benchmarks.workloads.goodput.task import WORKERS
 
 # No SIGSTOP, which would flatter Trimtab: it sees one at once, and torchrun waits 30 s for it.
-SIGNALS = {"crash": signal.SIGKILL, "hang": HANG}
-_JITTER = 1 / 12  # of a period, either way; any more and two systems would recover at once
+KINDS = CRASH, LOST_NODE, HANG = "crash", "lost node", "hang"
+WARM_STEPS = 3
+PERIOD = 5  # steps; odd, so that faults take turns to find a save of every second step old or new
 
 
 @dataclass(frozen=True)
 class Fault:
-    second: float
-    """It strikes in the first step that begins after this."""
+    steps: int
+    """It strikes once the job has first taken so many."""
     moment: float
-    """How much of that step has passed."""
+    """How much of the next step has passed."""
     kind: str
     rank: int
 
 
-def draw(seed: int, count: int, period: float) -> list[Fault]:
-    """One fault early in each period. Kinds, ranks and moments are spread evenly, and shuffled."""
-    chance = random.Random(seed)
-    kinds, each = list(SIGNALS), -(-count // len(SIGNALS))
-    blows = [(kind, (n + chance.random()) / each) for n in range(each) for kind in kinds][:count]
-    ranks = [n % WORKERS for n in range(count)]
-    chance.shuffle(blows)
-    chance.shuffle(ranks)
+def draw(rounds: int) -> list[Fault]:
+    """A fault of each kind in each round. Each kind's moments are spread evenly over a step."""
+    chance, moments = random.Random(0), [(n + 0.5) / rounds for n in range(rounds)]
+    orders = {kind: chance.sample(moments, rounds) for kind in KINDS}
     return [
-        Fault((n + chance.uniform(0, 2 * _JITTER)) * period, moment, kind, rank)
-        for n, ((kind, moment), rank) in enumerate(zip(blows, ranks, strict=True))
+        Fault(WARM_STEPS + n * PERIOD, orders[kind][turn], kind, (n + 1) % WORKERS)
+        for n, (turn, kind) in enumerate(itertools.product(range(rounds), KINDS))
     ]

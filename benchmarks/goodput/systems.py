@@ -1,46 +1,36 @@
-"""How each system is started and tuned."""
+"""How each system is started."""
 
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks import jobs
-from benchmarks.workloads.goodput import task
+from benchmarks.workloads.goodput.task import CHECKPOINTS, LATE_SECONDS, WORKERS, Task
 
-Launch = Callable[[Path], Sequence[object]]  # the command, given a folder
-ELASTIC, SCRIPT = "Trimtab Elastic", "Trimtab Script"
-EXACT = ELASTIC, SCRIPT  # those whose weights we promise
+Launch = Callable[[Path], Sequence[object]]  # the command, given a folder that holds the task
 _PACKAGE = "benchmarks.workloads.goodput"
 
 
-def _trimtab(module: str, hang_seconds: int, **spec: object) -> Launch:
-    """`hangTimeout` runs from the start of an Elastic step, but from a script's last collective."""
-    return lambda folder: jobs.trimtab_run(
-        ["-m", f"{_PACKAGE}.{module}", folder],
+def managed(folder: Path, **spec: object) -> Sequence[object]:
+    """With Trimtab's defaults, tuning included, but for `spec`."""
+    arguments = ["-m", f"{_PACKAGE}.managed", folder]
+    return jobs.trimtab_run(arguments, folder, nodes=WORKERS, tuning={}, **spec)
+
+
+def trimtab(folder: Path) -> Sequence[object]:
+    """The peers get a new node at once, hence the spare. `hangTimeout` includes the step."""
+    hang_seconds = round(Task.read(folder).step_seconds + LATE_SECONDS)
+    return managed(
         folder,
-        nodes=task.WORKERS,
+        spares=1,
+        checkpoint={"path": str(folder / CHECKPOINTS)},
         remediation={"hangTimeout": f"{hang_seconds}s"},
-        checkpoint={"path": str(folder / "checkpoints")},
-        **spec,
     )
 
 
-def _torchrun(folder: Path) -> Sequence[object]:
-    """These flags make it fork its workers, which then need not import torch."""
-    script = Path(task.__file__).with_name("script.py")
-    flags = ["--run-path", "--start-method=fork"]
-    return jobs.torchrun([*flags, script, folder, "--time-out"], task.WORKERS)
+def torchrun(folder: Path) -> Sequence[object]:
+    return [sys.executable, "-m", f"{_PACKAGE}.peer_torchrun", folder]
 
 
-def _torchft(*flags: str) -> Launch:
-    return lambda folder: [sys.executable, "-m", f"{_PACKAGE}.peer_torchft", folder, *flags]
-
-
-# In the order in which a fault reaches them.
-SYSTEMS = {
-    ELASTIC: _trimtab("elastic", task.HANG_SECONDS, minNodes=task.FEWEST_WORKERS),
-    "torchft": _torchft(),
-    "torchft, whole batch": _torchft("--whole-batch"),
-    SCRIPT: _trimtab("script", task.WAIT_SECONDS),
-    "torchrun": _torchrun,
-}
+def torchft(folder: Path) -> Sequence[object]:
+    return [sys.executable, "-m", f"{_PACKAGE}.peer_torchft", folder]

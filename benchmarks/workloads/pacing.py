@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 FLOPS = 1e9
+_UPDATE_SHARE = 0.2  # of a step, for the last gradients' reduction and the optimizer
 _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 
@@ -26,28 +27,30 @@ class Paced(TorchDispatchMode):
         return result
 
 
-def pace_layers(model: nn.Module, layers: Sequence[nn.Module], sample_seconds: float) -> None:
-    """Give each sample a fixed time: a third forward and the rest backward, layer by layer.
+def pace_step(
+    model: nn.Module, layers: Sequence[nn.Module], optimizer: torch.optim.Optimizer, seconds: float
+) -> None:
+    """Make it take `seconds` from the start of a forward pass to the end of the update.
 
-    This takes far less processor time than `Paced`, and a late wake-up is made good in the next
-    layer, so many ranks can share a core.
+    Each layer's passes end at fixed moments, so the real work and the collectives happen within
+    that time, as does any work in the background. What a system does between steps adds to it.
     """
-    due = 0.0
+    due, layer_seconds = 0.0, (1 - _UPDATE_SHARE) * seconds / len(layers)
 
     def begin(*_: object) -> None:
         nonlocal due
         due = time.monotonic()
 
-    def spend(seconds: float) -> None:
+    def spend(duration: float) -> None:
         nonlocal due
-        due += seconds
+        due += duration
         time.sleep(max(due - time.monotonic(), 0))
 
     def after_forward(_layer: nn.Module, inputs: tuple[Tensor], _output: Tensor) -> None:
-        seconds = len(inputs[0]) * sample_seconds / len(layers)
-        spend(seconds / 3)
-        inputs[0].register_hook(lambda _: spend(2 * seconds / 3))
+        spend(layer_seconds / 3)
+        inputs[0].register_hook(lambda _: spend(2 * layer_seconds / 3))
 
-    model.register_forward_pre_hook(begin)
+    model.register_forward_pre_hook(begin, prepend=True)
     for layer in layers:
         layer.register_forward_hook(after_forward)
+    optimizer.register_step_post_hook(lambda *_: spend(_UPDATE_SHARE * seconds))

@@ -34,7 +34,6 @@ def managed(
     rank: int,
     port: int,
     group: torchft.ProcessGroupGloo,
-    use_async_quorum: bool = True,
 ) -> Iterator[torchft.Manager]:
     """A replica's manager, and the store that must live as long."""
     logging.disable(logging.CRITICAL)
@@ -49,7 +48,6 @@ def managed(
         min_replica_size=FEWEST,
         load_state_dict=load,
         state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
-        use_async_quorum=use_async_quorum,
         rank=0,
         world_size=1,
         store_addr="127.0.0.1",

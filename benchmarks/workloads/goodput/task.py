@@ -1,44 +1,102 @@
 """What all the systems train, how patient they are, and how they tell what they did."""
 
-import os
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from benchmarks.journal import Journal
-from benchmarks.workloads.model import CONTEXT, GLOBAL_BATCH
-from benchmarks.workloads.pacing import pace_layers
+from benchmarks.workloads.faults import allow_hang
+from benchmarks.workloads.goodput import storage
+from benchmarks.workloads.pacing import pace_step
 from trimtab.examples.gpt_ddp import GPT
 
-WORKERS, FEWEST_WORKERS = 4, 2
-STEP_SECONDS, SECONDS_BETWEEN_FAULTS = 1, 60
-# One tolerance, in two forms: how long a collective waits, and how long a whole step may take.
-WAIT_SECONDS = 2
-HANG_SECONDS = STEP_SECONDS + WAIT_SECONDS
+WORKERS = 4
+CONTEXT = 4  # so few tokens that the real work fits well within a paced step
+LATE_SECONDS = 3  # a rank that is later than this counts as hung
+CHECKPOINTS = "checkpoints"
 
 
-def model_and_optimizer(paced: bool = True) -> tuple[GPT, torch.optim.Optimizer]:
-    """Small, for many ranks to share two cores. In fp64, so that rounding hides no wrong step."""
-    torch.manual_seed(0)
-    model = GPT(CONTEXT, width=64, layers=2).double()
-    if paced:
-        pace_layers(model, list(model.blocks), STEP_SECONDS * WORKERS / GLOBAL_BATCH)
-    return model, torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+@dataclass(frozen=True)
+class Task:
+    """The benchmark leaves it in a run's folder, for the scripts."""
+
+    steps: int  # after which the ranks leave their weights
+    width: int = 1024  # 51 million parameters
+    step_seconds: float = 5
+    bytes_per_second: float = math.inf  # of the storage
+
+    def write(self, folder: Path) -> None:
+        (folder / "task.json").write_text(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Task":
+        return cls(**json.loads((folder / "task.json").read_text()))
+
+    def empty_model(self) -> GPT:
+        with torch.device("meta"):
+            return GPT(CONTEXT, self.width, layers=4, heads=8)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the weights and AdamW's two moments, on all ranks together."""
+        return 3 * sum(each.nbytes for each in self.empty_model().parameters())
 
 
-class Witness:
-    """Journals a rank's commits, and puts its weights once in each folder made under `weights`."""
+def initialize(model: GPT, shard: int = 0, shards: int = 1) -> torch.optim.Optimizer:
+    """Give the model the same weights however it is sharded, each rank drawing only its own."""
+    model.to_empty(device="cpu")
+    blocks = WORKERS // shards
+    for number, (name, weight) in enumerate(model.state_dict().items()):
+        local = _local(weight)
+        if local.dim() == 1:
+            local.fill_(name.endswith("weight"))
+            continue
+        bound = local.size(1) ** -0.5
+        for index, block in enumerate(local.chunk(blocks), shard * blocks):
+            generator = torch.Generator().manual_seed(number * WORKERS + index)
+            block.uniform_(-bound, bound, generator=generator)
+    # With the default `eps`, rounding alone would move the keys' bias, whose gradient is 0.
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, eps=1e-6, fused=True)
 
-    def __init__(self, folder: Path, model: GPT, rank: int) -> None:
-        self._journal, self._requests = Journal(folder), folder / "weights"
-        self._model, self._rank = model, rank
-        self._answered = set(self._requests.glob("*"))
 
-    def commit(self, steps: int, samples: int = GLOBAL_BATCH) -> None:
-        """The model has now taken `steps`, the last on so many samples from all ranks."""
-        self._journal.add(rank=self._rank, steps=steps, samples=samples)
-        for request in set(self._requests.glob("*")) - self._answered:
-            ctx = request / f"{os.getpid()}.tmp"
-            torch.save((steps, self._model.state_dict()), ctx)
-            ctx.replace(ctx.with_suffix(".pt"))
-            self._answered.add(request)
+class Worker:
+    """A rank's paced model, sharded over the default group, and its entries in the journal."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.task, self._folder, self._rank = Task.read(folder), folder, rank
+        self._journal, self._begun = Journal(folder), False
+        allow_hang()
+        storage.limit(folder / CHECKPOINTS, self.task.bytes_per_second)
+        self.model = self.task.empty_model()
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in (*self.model.blocks, self.model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        self.optimizer = initialize(self.model, dist.get_rank(), dist.get_world_size())
+        pace_step(self.model, list(self.model.blocks), self.optimizer, self.task.step_seconds)
+
+    def begin(self) -> None:
+        """Call it before each step. A process's first ends its recovery."""
+        if not self._begun:
+            self._begun = True
+            self._journal.add(event="ready", rank=self._rank)
+
+    def commit(self, steps: int) -> None:
+        """The model has now taken `steps`. After the last, leave its shards for the benchmark."""
+        self._journal.add(event="commit", rank=self._rank, steps=steps)
+        if steps == self.task.steps:
+            shards = {name: _local(each) for name, each in self.model.state_dict().items()}
+            file = self._folder / f"weights{self._rank}.pt"
+            torch.save((dist.get_rank(), dist.get_world_size(), shards), file)
+            self._journal.add(event="weights", rank=self._rank, file=str(file))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
