@@ -24,7 +24,7 @@ SURFACE = {
         "TokenDataset(path, sequence_length, *, cache_path=None, cache_bytes=None)",
         "VocabularySplit(embedding, *, head=None)",
         f"join({LOOP}, tensor_parallel_size=None, splits=None, init=None)",
-        f"manage({LOOP})",
+        f"manage({LOOP}, data_parallel_mesh=None)",
         "manage_trainer(trainer)",
     ],
     "Run": [
@@ -46,7 +46,7 @@ SURFACE = {
         "sum_gradients()",
     ],
     "managed run": ["checkpoint()", "evaluating()", "is_leader", "steps(total)"],
-    "managed step": ["micro_batches(*, weigh=None)", "number", "scale(loss)"],
+    "managed step": ["micro_batches(*, weigh=None)", "number", "scale(loss, *, reduction='mean')"],
     "Split": ["columns", "fused", "module", "row", "sizes", "unit"],
     "VocabularySplit": ["embedding", "head"],
     "TokenDataset": ["vocabulary_size"],

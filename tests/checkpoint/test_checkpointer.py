@@ -19,7 +19,8 @@ from trimtab.checkpoint import markers, schedule, staging, writing
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.folder import CheckpointError, Folder
 from trimtab.protocol import Knobs
-from trimtab.state.training_state import StateError, TrainingState
+from trimtab.state.capture import StateError
+from trimtab.state.training_state import TrainingState
 
 
 class Job:

@@ -4,7 +4,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.checkpoint.samples import Box, Trainer, assert_same
-from trimtab.state.training_state import StateError, TrainingState
+from trimtab.state.capture import StateError
+from trimtab.state.training_state import TrainingState
 
 
 def hand_over(donor, receiver):

@@ -102,7 +102,8 @@ class Checkpointer:
         manifest = Manifest(capture.step, *origin, ending, capture.cursor)
         save = Save(folder, rank, world, capture.skeleton, capture.local, request, manifest)
         self._save, save.awaited = save, bool(ending)
-        boxes, contents = staging.share(capture, rank, world)
+        boxes, describe = staging.share(capture, rank, world)
+        contents = describe()
         staged: Boxes | Exception
         try:
             staged = self._buffer.stage(boxes)

@@ -23,7 +23,7 @@ from trimtab.checkpoint.files import Digest
 from trimtab.checkpoint.folder import LOCAL, MANIFEST, METADATA, SKELETON, CheckpointError, Folder
 from trimtab.checkpoint.manifest import Manifest
 from trimtab.checkpoint.staging import Contents
-from trimtab.state import drift
+from trimtab.state import drift, skeletons
 from trimtab.state.capture import Boxes, Skeleton
 
 log = logging.getLogger(__name__)
@@ -144,16 +144,25 @@ class Save:
     def _write_index(self) -> dict[str, Digest]:
         folder, ranks = self.folder, range(self.world)
         receipts = [json.loads(folder.receipt_file(rank).read_bytes()) for rank in ranks]
-        _require_one_state([Contents(each["layout"], each["summaries"]) for each in receipts])
-        items = (dcp.DcpItem(*item) for receipt in receipts for item in receipt["items"])
-        metadata = dcp.encode_metadata(Skeleton.decode(self.skeleton), items)
+        _require_one_state([Contents(*map(each.get, Contents._fields)) for each in receipts])
+        items = [dcp.DcpItem(*item) for receipt in receipts for item in receipt["items"]]
         digests = {folder.data_file(rank).name: Digest(*receipts[rank]["digest"]) for rank in ranks}
-        for name, data in ((SKELETON, self.skeleton), (METADATA, metadata)):
-            digests[name] = files.publish(folder.path / name, data)
         # Of ranks that have the same name, the first counts.
-        if places := {name: at for each in receipts[::-1] for name, at in each["local"].items()}:
-            digests[LOCAL] = files.publish(folder.path / LOCAL, json.dumps(places).encode())
-        return digests
+        places = {name: at for each in receipts[::-1] for name, at in each["local"].items()}
+        parts = {}
+        for name in [name for name in places if name.startswith(skeletons.LOCAL_PREFIX)]:
+            file, position, length = places.pop(name)
+            parts[name] = dcp.read_range(folder.path / file, position, length)
+        skeleton = skeletons.merge(self.skeleton, parts)
+        whole = Skeleton.decode(skeleton)
+        if parts:  # rank 0's file has only its own part of what is no tensor
+            (path := folder.data_file(self.world)).unlink(missing_ok=True)
+            values, _, digests[path.name] = dcp.write_data(path, [], whole, {})
+            items = values + items
+        index = {SKELETON: skeleton, METADATA: dcp.encode_metadata(whole, items)}
+        if places:
+            index[LOCAL] = json.dumps(places).encode()
+        return digests | {name: files.publish(folder.path / name, v) for name, v in index.items()}
 
     def _seal(self, digests: dict[str, Digest]) -> None:
         for rank in range(self.world):
@@ -163,9 +172,12 @@ class Save:
 
 def _require_one_state(ranks: list[Contents]) -> None:
     """Parts of copies that differ would make a state that no rank ever had."""
-    if len({each.layout for each in ranks}) > 1:
-        raise CheckpointError("the ranks' states hold different tensors")
-    for rank, expected in enumerate(ranks[0].summaries):
-        for name, summary in expected.items():
-            if drift.differ(summary, ranks[rank].summaries[0].get(name)):
-                raise CheckpointError(f"ranks 0 and {rank} differ in {name}")
+    layouts: dict[str, int] = {}
+    for each in ranks:
+        if any(layouts.setdefault(key, own) != own for key, own in each.layouts.items()):
+            raise CheckpointError("the ranks' states hold different tensors")
+    for first, each in enumerate(ranks):
+        for rank, expected in each.expected:
+            for name, summary in expected.items():
+                if drift.differ(summary, ranks[rank].summaries.get(name)):
+                    raise CheckpointError(f"ranks {first} and {rank} differ in {name}")

@@ -24,6 +24,12 @@ class FlopCounter:
         return tokens * (6 * self._weights + 12 * self._attention * length)
 
 
+def multiplied_weights(model: nn.Module) -> int:
+    """Return how many weights a pass multiplies by, as a measure of a pipeline stage's work."""
+    layers = (each for each in model.modules() if not isinstance(each, nn.Embedding))
+    return sum(weight.numel() for each in layers for weight in each.parameters(recurse=False))
+
+
 def _attention(config: Any) -> int:
     """Layers times the width of their heads, from a Hugging Face config."""
     layers, heads, hidden, head = (

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from trimtab import devices
 from trimtab.checkpoint.folder import CheckpointError, Refused
@@ -21,7 +19,7 @@ from trimtab.checkpoint.markers import Markers
 from trimtab.data import sampler
 from trimtab.protocol import Plan
 from trimtab.runtime.step_boundary import Vote
-from trimtab.state import drift
+from trimtab.state import drift, skeletons
 from trimtab.state.capture import Skeleton
 from trimtab.state.training_state import TrainingState
 
@@ -89,48 +87,27 @@ class DefaultGroup:
             )
 
     def share_extras(self, state: TrainingState) -> None:
-        """Give all ranks rank 0's `state=`, as DDP does its weights, and as a resume would."""
+        """Give all ranks the `state=` of their stage's first, as a resume would."""
         if self.world == 1 or drift.agree(self.all_reduce(state.fingerprint().terms()), self.world):
             return
-        capture = state.capture()
-        skeleton = self.gather(b"" if self.rank else capture.skeleton)[0]
-        if self.rank:
+        capture, stage_of = state.capture(), state.layout.stage_of
+        own = capture.local.get(f"{skeletons.LOCAL_PREFIX}{self.rank}", b"")
+        first, *others = self.gather(own if self.rank else capture.skeleton)
+        parts = {f"{skeletons.LOCAL_PREFIX}{n}": each for n, each in enumerate(others, 1) if each}
+        skeleton = skeletons.merge(first, parts)
+        if follows := self.rank != stage_of.index(state.layout.stage):
             capture = state.prepare(skeleton)
-        specs = Skeleton.decode(skeleton).specs
-        for name, piece in capture.slices.items():
-            if name.startswith("extras.") and not specs[name].sharded:
-                dist.broadcast(sent := piece.tensor.to(self._device).contiguous(), 0)
-                piece.tensor.copy_(sent)
-        if self.rank:
+        whole = Skeleton.decode(skeleton)
+        for key, extra in whole.tree["extras"].items():
+            source = stage_of.index(skeletons.parse_extra_key(key, whole)[1])
+            for name in skeletons.tensor_names(extra, ("extras", key)):
+                if not (spec := whole.specs[name]).sharded:
+                    piece = capture.slices.get(name)  # other stages only let it pass
+                    held = piece.tensor if piece else torch.empty(spec.shape, dtype=spec.dtype)
+                    dist.broadcast(sent := held.to(self._device).contiguous(), source)
+                    held.copy_(sent)
+        if follows:
             state.adopt(capture)
-
-    def require_data_parallel(self, model: nn.Module) -> None:
-        """Raise unless DDP or FSDP2 averages every gradient over all ranks, as a step assumes."""
-        modules = list(model.modules())
-        if any(isinstance(module, FullyShardedDataParallel) for module in modules):
-            raise TypeError("manage() supports FSDP2 (fully_shard), not FullyShardedDataParallel")
-        averaged = {
-            id(parameter)
-            for module in modules
-            if isinstance(module, DistributedDataParallel)
-            and module.process_group.size() == self.world
-            for parameter in module.parameters()
-        }
-        fsdp = uses_fsdp(model)
-        for name, parameter in model.named_parameters():
-            covered = id(parameter) in averaged or (fsdp and self._is_fully_sharded(parameter))
-            if self.world > 1 and parameter.requires_grad and not covered:
-                raise TypeError(
-                    f"the gradient of {name} is not averaged over all {self.world} ranks: pass "
-                    "manage() the model after DistributedDataParallel or fully_shard, with no "
-                    "tensor or pipeline parallelism"
-                )
-
-    def _is_fully_sharded(self, parameter: torch.Tensor) -> bool:
-        if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != self.world:
-            return False
-        *replicas, shards = parameter.placements
-        return shards.is_shard() and all(placement.is_replicate() for placement in replicas)
 
 
 def planned_world_size(plan: Plan) -> int:
@@ -139,8 +116,12 @@ def planned_world_size(plan: Plan) -> int:
 
 
 def uses_fsdp(model: nn.Module) -> bool:
-    """Whether the model is under FSDP2, by a method, since the class moved between releases."""
-    return any(hasattr(module, "set_requires_gradient_sync") for module in model.modules())
+    return any(map(is_fsdp, model.modules()))
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to it, by a method, as the class moved between releases."""
+    return hasattr(module, "set_requires_gradient_sync")
 
 
 def compute_device(model: nn.Module) -> torch.device:

@@ -155,6 +155,10 @@ class TunableSettings(SettingsExchange):
             return 0
         return sum(map(len, self.whole_micro_batches(self.applied)))
 
+    def keep_micro_batches(self) -> None:
+        """Object to a new micro-batch size, as a pipeline must: its buffers keep their shapes."""
+        self._coupled = True
+
     def check_batch_norms(self) -> None:
         """Object to a new micro-batch size if a batch norm layer is training."""
         self._coupled |= any(each.training for each in self._batch_norms)

@@ -19,7 +19,13 @@ from trimtab.data.cursor import Cursor
 from trimtab.state.spans import Stripes
 
 TreePath = tuple[str | int, ...]
+Ranks = tuple[int, ...]
+Split = tuple[tuple[int, ...], ...]  # for each pipeline stage, a digest of each part's names
 HOLE = ...  # stands for a tensor in a skeleton's tree
+
+
+class StateError(ValueError):
+    """The state cannot be captured, or does not fit this script."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Slice:
     shape: tuple[int, ...]  # of the global tensor
     offset: tuple[int, ...]
     stripes: Stripes | None = None  # for a tensor-parallel shard, which is several boxes
+    holders: Ranks | None = None  # of this very slice; by default all, or one if it is a shard
 
     def boxes(self, owned: bool = False) -> Iterator[Slice]:
         """Yield rectangular views of all that this worker holds, or only of what it has `owned`."""
@@ -104,6 +111,7 @@ class Skeleton:
     ties: dict[str, str]  # from each further name of a tied parameter to its first
     requires_grad: dict[str, bool]
     cursor: Cursor | None = None  # format 1 has none
+    split: Split = ()  # empty unless the model is in parts
 
     @property
     def buffers(self) -> set[str]:

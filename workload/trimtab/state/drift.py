@@ -2,8 +2,9 @@
 
 Every `PERIOD` steps each rank takes a fingerprint, and adds its `terms` to an all-reduce that the
 loop makes anyway. Only if those differ do the ranks `compare` in detail, which forgives rounding:
-GPUs of two kinds need not give the same bits. Shards are left out, and so are buffers, which each
-rank's own passes change. Checkpoints compare their ranks' copies with the same summaries.
+GPUs of two kinds need not give the same bits. A shard or a pipeline stage is compared among the
+ranks that hold it. Buffers are left out, since each rank's own passes change them. Checkpoints
+compare their ranks' copies with the same summaries.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ from torch.distributed.tensor import DTensor
 
 from trimtab import devices
 from trimtab.errors import Fatal
+from trimtab.state.capture import Ranks
 
 PERIOD = 4  # steps
-NO_TERMS = 0, 0
+NO_TERMS = 0, 0, 0
 
 _SAMPLE_ELEMENTS = 4096  # of a tensor
 _TAIL_ITEMS = 1024  # of a list
@@ -46,10 +48,63 @@ class Summary(NamedTuple):
 
 
 class WeightFingerprint:
-    """Samples of one rank's named `values`, copied without waiting for their device."""
+    """Samples of one rank's named values, copied without waiting for their device."""
+
+    def __init__(
+        self,
+        step: int,
+        values: Mapping[Ranks | None, Mapping[str, Any]],
+        buffers: Collection[str],
+        rank: int = 0,
+    ) -> None:
+        """`values` are grouped by the ranks that hold them, with None for all ranks."""
+        self._step, self._rank = step, rank
+        self._groups = {ranks: _Samples(step, each, buffers) for ranks, each in values.items()}
+
+    def terms(self) -> tuple[int, int, int]:
+        """Return three numbers whose sums over the ranks show whether all copies are equal.
+
+        Two are a hash of what all ranks hold, and its square. The third has the other hashes, with
+        factors that add up to 0 among their holders.
+        """
+        common = balance = 0
+        for ranks, samples in self._groups.items():
+            if ranks is None:
+                common = samples.digest()
+            else:
+                balance += samples.digest() * (1 - len(ranks) if self._rank == ranks[0] else 1)
+        return common, common**2, balance
+
+    def compare(
+        self, sums: Sequence[float], rank: int, world: int, gather: Callable[[bytes], list[bytes]]
+    ) -> None:
+        """Raise `Fatal` on all ranks if a copy differs from that of its first holder.
+
+        Every rank must call it, with the same `sums`, right after the all-reduce that gave them.
+        `gather` is an all-gather of bytes, which is called twice if the sums show a difference.
+        """
+        if agree(sums, world):
+            return
+        own = {ranks or (0,): samples.summaries() for ranks, samples in self._groups.items()}
+        led = {repr(ranks): each for ranks, each in own.items() if ranks[0] == rank}
+        firsts, finding = gather(json.dumps(led).encode() if led else b""), ""
+        for ranks, ours in own.items():
+            first = json.loads(firsts[ranks[0]])[repr(ranks)]
+            if names := [name for name in first | ours if differ(first.get(name), ours.get(name))]:
+                more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+                finding = f"{ranks[0]} and {rank} differ in {', '.join(names[:_MAX_NAMED])}{more}"
+        for each in filter(None, gather(finding.encode())):
+            raise Fatal(
+                f"ranks {each.decode()}, before step {self._step}. "
+                "Every worker must make the same changes to the weights, the learning rates "
+                "and state=; and whatever steers those, such as a scheduler, belongs in state="
+            )
+
+
+class _Samples:
+    """Samples of values that the same ranks hold."""
 
     def __init__(self, step: int, values: Mapping[str, Any], buffers: Collection[str]) -> None:
-        self._step = step
         self._plain: dict[str, Summary] = {}
         samples: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
         for name, leaf in (pair for each in values.items() for pair in _leaves(*each)):
@@ -63,36 +118,12 @@ class WeightFingerprint:
             for alike in samples.values()
         ]
 
-    def terms(self) -> tuple[int, int]:
-        """Return a hash and its square, whose sums over the ranks show whether all are equal."""
+    def digest(self) -> int:
         wide = [flat.double() for _, flat in self._samples]
         facts = self._plain, [(w.sum().item(), w.norm().item()) for w in wide]
-        digest = zlib.crc32(repr(facts).encode()) % 2**_HASH_BITS
-        return digest, digest**2
+        return zlib.crc32(repr(facts).encode()) % (1 << _HASH_BITS)
 
-    def compare(
-        self, sums: Sequence[float], rank: int, world: int, gather: Callable[[bytes], list[bytes]]
-    ) -> None:
-        """Raise `Fatal` on all ranks if one differs from rank 0.
-
-        Every rank must call it, with the same `sums`, right after the all-reduce that gave them.
-        `gather` is an all-gather of bytes, which is called twice if the sums show a difference.
-        """
-        if agree(sums, world):
-            return
-        ours = self._summaries()
-        first = json.loads(gather(b"" if rank else json.dumps(ours).encode())[0])
-        names = [name for name in first | ours if differ(first.get(name), ours.get(name))]
-        more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
-        for other, finding in enumerate(gather((", ".join(names[:_MAX_NAMED]) + more).encode())):
-            if finding:
-                raise Fatal(
-                    f"ranks 0 and {other} differ in {finding.decode()}, before step {self._step}. "
-                    "Every worker must make the same changes to the weights, the learning rates "
-                    "and state=; and whatever steers those, such as a scheduler, belongs in state="
-                )
-
-    def _summaries(self) -> dict[str, Summary]:
+    def summaries(self) -> dict[str, Summary]:
         summaries = dict(self._plain)
         for sizes, flat in self._samples:
             parts = flat.split(list(sizes.values()))
@@ -101,8 +132,8 @@ class WeightFingerprint:
 
 
 def agree(sums: Sequence[float], world: int) -> bool:
-    """Return whether the `terms` that have these sums were the same on all ranks."""
-    return world * int(sums[1]) == int(sums[0]) ** 2
+    """Return whether the `terms` that have these sums show no copies that differ."""
+    return world * int(sums[1]) == int(sums[0]) ** 2 and not sums[2]
 
 
 def sample(tensor: Tensor, turn: int = 0) -> Tensor:

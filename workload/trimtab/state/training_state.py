@@ -7,22 +7,24 @@ donor's skeleton, fills the tensors that it gets, and calls `adopt`. Nothing her
 from __future__ import annotations
 
 import functools
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from trimtab.data import batches
 from trimtab.data.cursor import Cursor
+from trimtab.state import skeletons
 from trimtab.state.capture import (
     HOLE,
     Capture,
+    Ranks,
     Skeleton,
     Slice,
+    StateError,
     StoredState,
     TensorSpec,
     TreePath,
@@ -30,16 +32,13 @@ from trimtab.state.capture import (
     map_leaves,
 )
 from trimtab.state.drift import WeightFingerprint
-from trimtab.state.optimizers import OTHER_KEYS, Optimizers, parameters_of, rekey
+from trimtab.state.layout import Layout, shard_offset
+from trimtab.state.optimizers import Optimizers, parameters_of, rekey
+from trimtab.state.parts import ModelParts, PerPart
+from trimtab.state.skeletons import EXTRA_STATE
 from trimtab.state.spans import Stripes
 
-_EXTRA_STATE = "._extra_state"  # in the names of what modules' `get_extra_state` returns
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _NO_DATA = Cursor(length=1, shuffle=False, seed=0, global_batch_size=1)
-
-
-class StateError(ValueError):
-    """The state cannot be captured, or does not fit this script."""
 
 
 class Stateful(Protocol):
@@ -62,28 +61,34 @@ class LocalState(Protocol):
 class TrainingState:
     """The script's model, optimizers and `state=` extras, with the step and the data cursor.
 
-    `stripes` returns the parameters that are tensor-parallel shards at the moment.
+    `stripes` returns the parameters that are tensor-parallel shards at the moment. `layout` says
+    how the script itself has spread the model over the ranks.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         optimizer: Optimizer | Sequence[Optimizer],
         extras: Mapping[str, Stateful],
         stripes: Callable[[], Mapping[Tensor, Stripes]] = dict,
         *,
         cursor: Cursor = _NO_DATA,
+        layout: Layout | None = None,
     ) -> None:
         self.step = 0  # steps committed
-        self.cursor = cursor
+        self.cursor, self.layout = cursor, layout or Layout()
         self._parameter_stripes = stripes
-        self._model, self.optimizers = _unwrap(model), Optimizers(optimizer)
+        self._model, self.optimizers = (
+            ModelParts(model, self.layout.prefixes),
+            Optimizers(optimizer),
+        )
+        if self.optimizers.zero and not layout:
+            raise StateError("a ZeroRedundancyOptimizer needs manage(), with the model under DDP")
         self.extras = dict(extras)
         self.local: list[LocalState] = []
         for name, extra in self.extras.items():
-            for method in ("state_dict", "load_state_dict"):
-                if not callable(getattr(extra, method, None)):
-                    raise StateError(f"state[{name!r}], a {type(extra).__name__}, has no {method}")
+            for each in extra.members if isinstance(extra, PerPart) else [extra]:
+                _require_stateful(name, each)
         skeleton, _ = self._flatten()
         self._buffers = skeleton.buffers
         # Kept, since between passes FSDP2 may show other parameters in the place of its shards.
@@ -97,29 +102,40 @@ class TrainingState:
     def fingerprint(self) -> WeightFingerprint:
         """Return a fingerprint of all that must be the same on every worker."""
         groups, shards = self.optimizers.param_groups, self._parameter_stripes()
-        values = {
+        values: dict[Ranks | None, dict[str, Any]] = {}
+        values[self.layout.stage_ranks] = {
             **{f"the learning rate of group {n}": each.get("lr") for n, each in enumerate(groups)},
             **{f"state[{name!r}]": extra.state_dict() for name, extra in self.extras.items()},
-            **{f"model.{name}": each for name, each in self._weights.items() if each not in shards},
         }
-        return WeightFingerprint(self.step, values, self._buffers)
+        for name, weight in self._weights.items():
+            if weight not in shards:
+                values.setdefault(self.layout.holders(weight), {})[f"model.{name}"] = _local(weight)
+        copied = {ranks: each for ranks, each in values.items() if ranks is None or len(ranks) > 1}
+        return WeightFingerprint(self.step, copied, self._buffers, self.layout.rank)
 
     def unsplit_weights(self) -> dict[str, Tensor]:
         """Return the model's live parameters and buffers, without tensor-parallel shards."""
-        weights, shards = self._model.state_dict(keep_vars=True), self._parameter_stripes()
+        weights, shards = self._model.state_dict(), self._parameter_stripes()
         tensors = {name: each for name, each in weights.items() if isinstance(each, Tensor)}
-        return {n: t for n, t in tensors.items() if t not in shards and _EXTRA_STATE not in n}
+        return {n: t for n, t in tensors.items() if t not in shards and EXTRA_STATE not in n}
 
     def capture(self) -> Capture:
         """Return the state for a peer or a checkpoint. It copies no tensor."""
-        (skeleton, tensors), stripes = self._flatten(), self._all_stripes()
-        slices = {name: _slice(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
+        (skeleton, tensors), stripes, layout = self._flatten(), self._all_stripes(), self.layout
+        owners = self._zero_state()
+        slices = {
+            name: _slice(each, stripes.get(each), layout.holders(each, owners.get(id(each))))
+            for name, each in tensors.items()
+        }
         local = {name: data for each in self.local for name, data in each.dump().items()}
-        return Capture(skeleton.encode(), slices, self.step, self.cursor, local)
+        encoded = skeleton.encode()
+        if layout.rank and layout.leads_a_part(self.optimizers.zero):
+            local[f"{skeletons.LOCAL_PREFIX}{layout.rank}"] = encoded
+        return Capture(encoded, slices, self.step, self.cursor, local)
 
     def restore(self, stored: StoredState) -> None:
         """Load a checkpoint or a snapshot, which may have been sharded in another way."""
-        capture = self.prepare(stored.skeleton)
+        capture = self.prepare(skeletons.merge(stored.skeleton, stored.local))
         stored.read_into(capture.slices)
         self.adopt(capture)
         for each in self.local:
@@ -128,7 +144,7 @@ class TrainingState:
     def prepare(self, skeleton: bytes) -> Capture:
         """Return tensors to receive a donor's state in. Filling them overwrites this worker's."""
         theirs, live, patterns = self._match(skeleton)
-        weights = {name for name in live if name.startswith("model.") and _EXTRA_STATE not in name}
+        weights = {name for name in live if name.startswith("model.") and EXTRA_STATE not in name}
         slices, taken = {}, {_storage_address(live[name]) for name in weights}
         stripes = self._all_stripes()
         for name, spec in theirs.specs.items():
@@ -152,23 +168,32 @@ class TrainingState:
             return _distribute(capture.slices[name].tensor, patterns.get(name))
 
         tree = map_leaves(fill, theirs.tree)
-        weights = self._model.state_dict(keep_vars=True)  # for its keys, and its modules' versions
-        weights.update({key: tree["model"][_plain_name(key)] for key in weights})
-        self._model.load_state_dict(weights)
+        self._model.load_state_dict(tree["model"])
         for name, parameter in self._parameters().items():
             parameter.requires_grad_(theirs.requires_grad[name])
+        if theirs.split or self.layout.split:
+            tree["optimizer"] = self.optimizers.regroup(tree["optimizer"], self._param_order())
         self._load_optimizer(tree["optimizer"], theirs.specs)
+        saved = {skeletons.parse_extra_key(k, theirs)[0]: v for k, v in tree["extras"].items()}
         for name, extra in self.extras.items():
-            extra.load_state_dict(tree["extras"][name])
+            extra.load_state_dict(saved[name])
         self.step, self.cursor = capture.step, self.cursor.resumed(capture.cursor, capture.step)
 
     @property
     def _device(self) -> torch.device:
-        devices = (parameter.device for parameter in self._model.parameters())
+        devices = (parameter.device for parameter in self._parameters().values())
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        return {_plain_name(name): parameter for name, parameter in self._model.named_parameters()}
+        return self._model.parameters()
+
+    def _zero_state(self) -> dict[int, Optimizer]:
+        """Return the owner of each tensor, by its id, in this rank's part of ZeRO's state."""
+        return {
+            id(tensor): zero
+            for zero in self.optimizers.zero
+            for tensor in batches.tensors(zero.optim.state)
+        }
 
     def _all_stripes(self) -> dict[Tensor, Stripes]:
         """Return the stripes of sharded parameters, and of optimizer state that is shaped alike."""
@@ -193,11 +218,15 @@ class TrainingState:
 
     def _flatten(self) -> tuple[Skeleton, dict[str, Tensor]]:
         """Return the state's skeleton, and its live tensors by name."""
-        weights = self._model.state_dict(keep_vars=True)  # first: it makes FSDP2 reshard
+        weights, layout = self._model.state_dict(), self.layout  # first: it makes FSDP2 reshard
+        optimizer = rekey(self.optimizers.state_dict(), dict(enumerate(self._param_order())))
         tree = {
-            "model": {_plain_name(key): value for key, value in weights.items()},
-            "optimizer": rekey(self.optimizers.state_dict(), dict(enumerate(self._param_order()))),
-            "extras": {name: extra.state_dict() for name, extra in self.extras.items()},
+            "model": weights,
+            "optimizer": self.optimizers.portable(optimizer) if layout.split else optimizer,
+            "extras": {
+                skeletons.extra_key(name, layout.stage): extra.state_dict()
+                for name, extra in self.extras.items()
+            },
             "step": self.step,
         }
         tensors: dict[str, Tensor] = {}
@@ -207,6 +236,8 @@ class TrainingState:
         def extract(path: TreePath, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
                 return leaf
+            if layout.split and path[:2] == ("optimizer", "param_groups"):
+                return leaf  # a group's number means nothing on another stage
             if (name := dotted(path)) in tensors:
                 raise StateError(f"two tensors are both named {name}")
             if hasattr(leaf, "__tensor_flatten__") and not isinstance(leaf, DTensor):
@@ -223,23 +254,25 @@ class TrainingState:
         _check_extras(tensors, stripes)
         specs = {name: _spec(tensor, stripes.get(tensor)) for name, tensor in tensors.items()}
         requires_grad = {name: each.requires_grad for name, each in self._parameters().items()}
-        return Skeleton(tree, specs, ties, requires_grad, self.cursor), tensors
+        return Skeleton(tree, specs, ties, requires_grad, self.cursor, layout.split), tensors
 
     def _match(self, skeleton: bytes) -> tuple[Skeleton, dict[str, Tensor], dict[str, Tensor]]:
         """Check a donor's skeleton against this state.
 
-        Return it decoded, the live tensors that can receive the donor's in place, and for each of
-        the donor's tensors the local one whose sharding it is to take.
+        Return this rank's part of it, the live tensors that can receive the donor's in place, and
+        for each of the donor's tensors the local one whose sharding it is to take.
         """
-        theirs, (ours, tensors) = Skeleton.decode(skeleton, self._device), self._flatten()
-        _require_match(_outline(theirs), _outline(ours))
+        (ours, tensors), parameters = self._flatten(), self._parameters()
+        names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
+        updated = [names[parameter] for parameter in self.optimizers.updated()]
+        whole = Skeleton.decode(skeleton, self._device)
+        theirs = skeletons.select(whole, ours, self.layout, updated)
         live = {
             name: tensors[name]
             for name, spec in theirs.specs.items()
             if name in tensors and (ours.specs[name][:2] == (spec.dtype, spec.shape))
         }
-        patterns, parameters = dict(live), self._parameters()
-        names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
+        patterns = dict(live)
 
         def follow(parameter: Tensor, path: TreePath, leaf: Any) -> None:
             name, spec = dotted(path), ours.specs.get(f"model.{names.get(parameter)}")
@@ -250,10 +283,10 @@ class TrainingState:
         # An optimizer's state is laid out like its parameter, also where state= holds one.
         states: list[tuple[TreePath, Any, Mapping[Any, Tensor]]]
         states = [(("optimizer",), theirs.tree["optimizer"], parameters)]
-        for name, extra in self.extras.items():
+        for key, saved in theirs.tree["extras"].items():
+            extra = self.extras[skeletons.parse_extra_key(key, theirs)[0]]
             if isinstance(extra, Optimizer):
-                numbered = dict(enumerate(parameters_of(extra)))
-                states.append((("extras", name), theirs.tree["extras"][name], numbered))
+                states.append((("extras", key), saved, dict(enumerate(parameters_of(extra)))))
         for path, saved, owners in states:
             for key in saved["state"].keys() & owners.keys():
                 change = functools.partial(follow, owners[key])
@@ -284,43 +317,10 @@ class TrainingState:
                     loaded[key] = value
 
 
-def _unwrap(model: nn.Module) -> nn.Module:
-    if isinstance(model, DistributedDataParallel):
-        return _unwrap(model.module)
-    return _unwrap(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
-
-
-def _plain_name(name: str) -> str:
-    """Return a name without what torch.compile and activation checkpointing add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def _outline(skeleton: Skeleton) -> dict[str, str]:
-    """Return what two workers must have in common for one to take the other's state."""
-    outline = {f"state[{name!r}]": "present" for name in skeleton.tree["extras"]}
-    outline["the number of optimizers"] = str(len(skeleton.tree["optimizer"].get(OTHER_KEYS, [()])))
-    for key in skeleton.tree["model"]:
-        name = f"model.{key}"
-        if name in skeleton.ties:
-            outline[name] = f"tied to {skeleton.ties[name]}"
-        elif (spec := skeleton.specs.get(name)) and _EXTRA_STATE not in name:
-            outline[name] = f"{spec.dtype} of shape {spec.shape}"
-        else:
-            outline[name] = "present"
-    for number, group in enumerate(skeleton.tree["optimizer"]["param_groups"]):
-        outline[f"optimizer group {number}"] = "present"
-        outline |= {f"the optimizer's {name}": f"in group {number}" for name in group["params"]}
-    return outline
-
-
-def _require_match(theirs: dict[str, str], ours: dict[str, str]) -> None:
-    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
-        name, *others = differing
-        raise StateError(
-            f"the saved state does not match this script: {name} is {theirs.get(name, 'absent')} "
-            f"there and {ours.get(name, 'absent')} here"
-            + (f"; {len(others)} more differ: {reprlib.repr(others)}" if others else "")
-        )
+def _require_stateful(name: str, extra: object) -> None:
+    for method in ("state_dict", "load_state_dict"):
+        if not callable(getattr(extra, method, None)):
+            raise StateError(f"state[{name!r}], a {type(extra).__name__}, has no {method}")
 
 
 def _check_extras(tensors: Mapping[str, Tensor], stripes: Mapping[Tensor, Stripes]) -> None:
@@ -342,14 +342,18 @@ def _spec(tensor: Tensor, stripes: Stripes | None) -> TensorSpec:
     return TensorSpec(tensor.dtype, tuple(tensor.shape), tensor.is_cpu, sharded)
 
 
-def _slice(tensor: Tensor, stripes: Stripes | None = None) -> Slice:
+def _slice(tensor: Tensor, stripes: Stripes | None = None, holders: Ranks | None = None) -> Slice:
+    local = _local(tensor)
+    offset = shard_offset(tensor, local) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
+    shape = stripes.shape(tensor) if stripes else tuple(tensor.shape)
+    return Slice(local, shape, offset, stripes, holders)
+
+
+def _local(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
-        return Slice(tensor.detach(), _spec(tensor, stripes).shape, (0,) * tensor.ndim, stripes)
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise StateError("the state holds a DTensor that is yet to be reduced: redistribute it")
-    (chunk,) = tensor.__create_chunk_list__()
+        return tensor.detach()
     with torch.no_grad():
-        return Slice(tensor.to_local().detach(), tuple(tensor.shape), tuple(chunk.offsets))
+        return tensor.to_local().detach()
 
 
 def _distribute(local: Tensor, pattern: Tensor | None) -> Tensor:
@@ -363,4 +367,4 @@ def _distribute(local: Tensor, pattern: Tensor | None) -> Tensor:
 
 
 def _storage_address(tensor: Tensor) -> int:
-    return _slice(tensor).tensor.untyped_storage().data_ptr()
+    return _local(tensor).untyped_storage().data_ptr()

@@ -1,59 +1,71 @@
-"""Which micro-batch each rank runs in each pass of a Managed step, and with which seed.
+"""Which micro-batch each replica runs in each pass of a Managed step, and with which seed.
 
-Every rank runs equally many passes, since their collectives must pair up. `ManagedRun` plans the
-passes when the settings change, and `ManagedStep` loads them.
+Every replica runs equally many passes, since their collectives must pair up, and each of its ranks
+loads the same samples. `ManagedRun` plans the passes when the settings change, and `ManagedStep`
+loads them.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trimtab.data import generators, sampler
+from trimtab.errors import Fatal
 from trimtab.runtime.default_group import DefaultGroup
 from trimtab.runtime.settings import AgreedSettings, TunableSettings
+
+_STAGE_STRIDE = 0x9E3779B97F4A7C15  # between pipeline stages' seeds; it changes both halves
 
 
 class Pass(NamedTuple):
     """One forward and backward pass of all ranks."""
 
-    spans: tuple[range, ...]  # of the global batch, by rank; the ranks beyond them have none
+    spans: tuple[range, ...]  # of the global batch, by replica; those beyond them have none
     lead: range  # the micro-batch whose seed the ranks' common generators get
 
 
 class Feed:
     """The plan of a step's passes, and the loader that fills them."""
 
-    def __init__(self, peers: DefaultGroup, tunables: TunableSettings, sharded: bool) -> None:
-        """Every rank calls it, once the state is loaded. `sharded` means FSDP2."""
+    def __init__(self, peers: DefaultGroup, tunables: TunableSettings) -> None:
+        """Every rank calls it, once the state is loaded."""
         self.loader, self.peers, self.tunables = tunables.loader, peers, tunables
         self._state = state = tunables.state
-        if peers.world > 1:  # one rank cannot tell, and takes the checkpoint's word
-            state.cursor = dataclasses.replace(state.cursor, common_generators=_find_common(peers))
+        self.layout = layout = state.layout
+        if layout.replicas > 1:  # one replica cannot tell, and takes the checkpoint's word
+            common = _find_common(peers, layout.data_parallel_ranks[0])
+            state.cursor = dataclasses.replace(state.cursor, common_generators=common)
         # Under FSDP2 a draw may decide which layers run, as in LayerDrop, and ranks that disagree
         # would deadlock. So the host's generators stay alike where the script made them so.
-        self._common = state.cursor.common_generators if sharded else ()
+        self._common = state.cursor.common_generators if layout.fsdp else ()
         self.passes = self.plan(tunables.applied)
+        if layout.pipelined:
+            tunables.keep_micro_batches()
+            self._require_equal_sizes()
 
     def plan(self, agreed: AgreedSettings) -> list[Pass]:
         """Return the passes of a step under those settings."""
-        tunables, world = self.tunables, self.peers.world
+        tunables, replicas = self.tunables, self.layout.replicas
         if agreed.independent_samples:
-            return split_evenly(self.loader.global_batch_size, world, tunables.size_under(agreed))
-        return deal_whole(tunables.whole_micro_batches(agreed), world, bool(self._common))
+            return split_evenly(
+                self.loader.global_batch_size, replicas, tunables.size_under(agreed)
+            )
+        return deal_whole(tunables.whole_micro_batches(agreed), replicas, bool(self._common))
 
-    def spans(self, rank: int) -> list[range]:
-        """Return a rank's span of the global batch in each pass. It pads with the last rank's."""
-        return [each.spans[min(rank, len(each.spans) - 1)] for each in self.passes]
+    def spans(self, replica: int) -> list[range]:
+        """Return a replica's span of the global batch in each pass. It pads with the last one's."""
+        return [each.spans[min(replica, len(each.spans) - 1)] for each in self.passes]
 
     def sizes(self) -> list[list[int]]:
-        """Return the samples that count, by rank and pass: 0 for a padding micro-batch."""
+        """Return the samples that count, by replica and pass: 0 for a padding micro-batch."""
         return [
-            [len(each.spans[rank]) if rank < len(each.spans) else 0 for each in self.passes]
-            for rank in range(self.peers.world)
+            [len(each.spans[replica]) if replica < len(each.spans) else 0 for each in self.passes]
+            for replica in range(self.layout.replicas)
         ]
 
     def load(self, spans: Sequence[range]) -> Iterator[Any]:
@@ -63,34 +75,51 @@ class Feed:
     def seed(self, span: range, lead: range) -> None:
         """Seed the generators for a micro-batch. Those common to all ranks follow `lead`."""
         order, step = self._state.cursor.order, self._state.step
-        generators.seed(order.micro_batch_seed(step, span), self.loader.device)
-        generators.seed(order.micro_batch_seed(step, lead), only=self._common)
+        shift = self.layout.stage * _STAGE_STRIDE
+        own, common = (
+            (order.micro_batch_seed(step, each) + shift) % 2**64 for each in (span, lead)
+        )
+        generators.seed(own, self.loader.device)
+        generators.seed(common, only=self._common)
+
+    def _require_equal_sizes(self) -> None:
+        if len(sizes := {len(span) for each in self.passes for span in each.spans}) > 1:
+            cursor = self._state.cursor
+            raise Fatal(
+                f"a pipeline needs micro-batches of one size, and these have {min(sizes)} to "
+                f"{max(sizes)} samples: make global_batch_size a multiple of micro_batch_size "
+                f"times {cursor.replicas}, the number of replicas at the job's full size"
+            )
 
 
-def deal_whole(micro_batches: list[list[range]], world: int, in_lockstep: bool) -> list[Pass]:
-    """Deal out the micro-batches of the job at full size, given for each of its ranks.
+def deal_whole(micro_batches: list[list[range]], replicas: int, in_lockstep: bool) -> list[Pass]:
+    """Deal out the micro-batches of the job at full size, given for each of its replicas.
 
     With `in_lockstep`, only those share a pass that do so at full size, since they share draws.
     """
     rounds = [list(filter(None, each)) for each in itertools.zip_longest(*micro_batches)]
     return [
-        Pass(tuple(spans[start : start + world]), spans[0])
+        Pass(tuple(spans[start : start + replicas]), spans[0])
         for spans in (rounds if in_lockstep else [list(itertools.chain(*rounds))])
-        for start in range(0, len(spans), world)
+        for start in range(0, len(spans), replicas)
     ]
 
 
-def split_evenly(samples: int, world: int, micro_batch_size: int) -> list[Pass]:
-    """Cut independent samples anew, so that all ranks have about as many in each pass."""
-    shares = sampler.spans(0, sampler.even_shares(samples, world))
+def split_evenly(samples: int, replicas: int, micro_batch_size: int) -> list[Pass]:
+    """Cut independent samples anew, so that all replicas have about as many in each pass."""
+    shares = sampler.spans(0, sampler.even_shares(samples, replicas))
     count = math.ceil(len(shares[0]) / micro_batch_size)
     cuts = [sampler.spans(share.start, sampler.even_shares(len(share), count)) for share in shares]
-    return deal_whole(cuts, world, in_lockstep=True)
+    return deal_whole(cuts, replicas, in_lockstep=True)
 
 
-def _find_common(peers: DefaultGroup) -> tuple[str, ...]:
-    """Return the names of the host's generators that were seeded alike on all ranks."""
+def _find_common(peers: DefaultGroup, first_replica: int) -> tuple[str, ...]:
+    """Return the names of the host's generators that were seeded alike on all replicas.
+
+    `first_replica` is the rank that has this rank's place in the first replica.
+    """
     own = generators.fingerprints()
-    first = peers.broadcast(own)
-    differing = peers.all_reduce([own.get(name) != digest for name, digest in first.items()])
-    return tuple(name for name, count in zip(first, differing, strict=True) if not count)
+    told = peers.gather(json.dumps(own).encode() if peers.rank == first_replica else b"")
+    names, first = list(json.loads(next(filter(None, told)))), json.loads(told[first_replica])
+    differing = peers.all_reduce([own.get(name) != first.get(name) for name in names])
+    return tuple(name for name, count in zip(names, differing, strict=True) if not count)

@@ -4,17 +4,23 @@ Compute ends at autograd's last gradient, and communication runs from there unti
 returns. An autograd callback that runs before DDP's and FSDP2's marks it, as do hooks on both sides
 of FSDP2's own. The optimizer is timed by its step hooks.
 
+A pipeline's pass is a wait for other stages, except within a part's own forward and backward. Under
+tensor parallelism any operation may wait for a collective, so only the time within the split layers
+counts as the rank's own.
+
 The hooks are there only while a pass is measured, so a copied or pickled model has none.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from trimtab import devices
@@ -22,23 +28,30 @@ from trimtab.data.batches import tensors
 from trimtab.profiling.noise import NoiseScaleEstimator
 from trimtab.profiling.profiler import Profiler, around_reduction
 from trimtab.profiling.timers import StepActivity
+from trimtab.runtime.default_group import is_fsdp
+from trimtab.state.layout import Layout
 
 
 class ForwardTimer:
     """Marks a pass's waits for peers, so that they do not count as this rank's computation."""
 
-    def __init__(self, model: nn.Module, profiler: Profiler) -> None:
+    def __init__(self, model: nn.Module, profiler: Profiler, layout: Layout) -> None:
+        """In a pipeline, `model` is a ModuleList of the rank's parts."""
         self._profiler, modules = profiler, list(model.modules())
+        self._parts = list(model.children()) if layout.pipelined else []
+        self._split = [each for each in modules if _is_split(each, layout.replicas)]
+        self._forward = StepActivity.BACKWARD if self._split else StepActivity.COMPUTE
         self._broadcasting = [
             each.module
             for each in modules
             if isinstance(each, DistributedDataParallel) and any(True for _ in each.buffers())
         ]
-        self._gathering = [each for each in modules if hasattr(each, "set_requires_gradient_sync")]
+        self._gathering = [each for each in modules if is_fsdp(each)]
         self._norms = [each for each in modules if isinstance(each, nn.SyncBatchNorm)]
-        self._broadcast = profiler.marker(StepActivity.COMPUTE, past=StepActivity.COMMUNICATION)
+        self._broadcast = profiler.marker(self._forward, past=StepActivity.COMMUNICATION)
         self._wait = profiler.marker(StepActivity.COMMUNICATION)
-        self._compute = profiler.marker(StepActivity.COMPUTE)
+        self._compute = profiler.marker(self._forward)
+        self._own = profiler.marker(StepActivity.COMPUTE)
         self._backward = profiler.marker(StepActivity.BACKWARD)
         self._hooks = contextlib.ExitStack()
 
@@ -47,7 +60,8 @@ class ForwardTimer:
         """Time one micro-batch's passes."""
         if self._profiler.active:
             self._attach()
-        self._profiler.enter(StepActivity.COMPUTE)
+        self._attach_to_parts()
+        self._profiler.enter(StepActivity.COMMUNICATION if self._parts else self._forward)
         try:
             yield
         finally:
@@ -56,8 +70,26 @@ class ForwardTimer:
 
     def backward(self, loss: Tensor, reduces: bool) -> None:
         """Mark the end of the forward pass. `reduces` says that gradients are summed next."""
-        self._hooks.close()
-        self._profiler.time_backward(loss, reduces)
+        if self._parts:  # more chunks follow. Since the last part ended, the loss was computed.
+            self._profiler.enter(StepActivity.COMMUNICATION, past=StepActivity.BACKWARD)
+            self._profiler.inspect(loss)
+            if loss.requires_grad:
+                loss.register_hook(self._backward)
+        else:
+            self._hooks.close()
+            self._profiler.time_backward(loss, reduces)
+
+    def _attach_to_parts(self) -> None:
+        def leave(_: nn.Module, __: Any, output: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self._wait()
+                if (first := _first_with_graph(output)) is not None:
+                    first.register_hook(self._backward)
+                    around_reduction(first, self._wait, self._wait)
+
+        for part in self._parts:
+            self._hooks.enter_context(part.register_forward_pre_hook(self._compute))
+            self._hooks.enter_context(part.register_forward_hook(leave))
 
     def _attach(self) -> None:
         keep = self._hooks.enter_context
@@ -74,6 +106,31 @@ class ForwardTimer:
         for module in self._norms:
             keep(module.register_forward_pre_hook(self._wait))
             keep(module.register_forward_hook(self._compute))
+        for module in self._split:  # between the hooks that redistribute its input and its output
+            keep(module.register_forward_pre_hook(functools.partial(_once_arrived, self._own)))
+            keep(module.register_forward_hook(self._backward, prepend=True))
+
+
+def _is_split(module: nn.Module, replicas: int) -> bool:
+    """Whether it is a single layer under tensor parallelism."""
+    weights = () if any(True for _ in module.children()) else module.parameters()
+    return any(isinstance(each, DTensor) and each.device_mesh.size() > replicas for each in weights)
+
+
+def _once_arrived(then: Callable[[], None], _: nn.Module, inputs: Any) -> None:
+    """Wait for the collectives behind a layer's inputs, as its first operation would."""
+    if not torch.compiler.is_compiling():
+        with torch.no_grad():
+            for each in tensors(inputs):
+                local = each.to_local() if isinstance(each, DTensor) else each
+                if wait := getattr(local, "trigger_wait", None):
+                    wait()
+        then()
+
+
+def _first_with_graph(data: Any) -> Tensor | None:
+    """A leaf would keep its hook for ever."""
+    return next((each for each in tensors(data) if each.grad_fn), None)
 
 
 def _hook(now: Callable[[], None] | None, on_gradient: Callable[..., None]) -> Callable[..., None]:
@@ -84,8 +141,7 @@ def _hook(now: Callable[[], None] | None, on_gradient: Callable[..., None]) -> C
             return
         if now:
             now()
-        # A leaf would keep its hook for ever.
-        if (first := next((t for t in tensors(arguments[-1]) if t.grad_fn), None)) is not None:
+        if (first := _first_with_graph(arguments[-1])) is not None:
             first.register_hook(on_gradient)
 
     return hook

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from trimtab.checkpoint import runs
 from trimtab.checkpoint.checkpointer import Checkpointer
@@ -23,23 +24,22 @@ from trimtab.data.fetch import dataset_checksum
 from trimtab.data.loader import Loader
 from trimtab.loops.managed.feed import Feed, Pass
 from trimtab.loops.managed.hooks import ForwardTimer, NoiseProbe
+from trimtab.loops.managed.pipeline import LossCheck
 from trimtab.loops.managed.saving import ManagedSaver
 from trimtab.loops.managed.step import Instruments, ManagedStep
-from trimtab.profiling.flops import FlopCounter
+from trimtab.profiling.flops import FlopCounter, multiplied_weights
 from trimtab.profiling.profiler import Profiler
 from trimtab.profiling.timers import StepActivity
 from trimtab.protocol.capabilities import MANAGED_LOOP
 from trimtab.protocol.tuning import Profile
 from trimtab.runtime import steps
-from trimtab.runtime.default_group import (
-    DefaultGroup,
-    compute_device,
-    planned_world_size,
-    uses_fsdp,
-)
+from trimtab.runtime.default_group import DefaultGroup, compute_device, planned_world_size
+from trimtab.runtime.layouts import find_layout, reduce_partial_gradients
 from trimtab.runtime.loop_exit import ExitKind
 from trimtab.runtime.settings import TunableSettings
 from trimtab.runtime.step_boundary import SIGTERM_EXIT_CODE, StepBoundary, Vote, take_fingerprint
+from trimtab.state.optimizers import Optimizers
+from trimtab.state.parts import PerPart, as_list
 from trimtab.state.replay import ReplayGuard
 from trimtab.state.schedulers import StaleSchedulerCheck
 from trimtab.state.training_state import TrainingState
@@ -51,7 +51,7 @@ _MAX_UNSAVED_SECONDS = 300.0  # that a job with no checkpoints may risk on a lar
 
 
 def manage(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     dataset: Any,
     *,
@@ -65,6 +65,7 @@ def manage(
     checkpoint_path: str | os.PathLike[str] | None = None,
     independent_samples: bool = False,
     accept_data_change: bool = False,
+    data_parallel_mesh: DeviceMesh | None = None,
 ) -> ManagedRun:
     """Hand data loading and checkpoints to Trimtab, and load the newest. Every rank calls it.
 
@@ -73,13 +74,19 @@ def manage(
     `accept_data_change`, it refuses to resume once the dataset's length, `seed` or `shuffle` has
     changed.
 
-    A step's micro-batches are each rank's share at the job's full size, split by
+    With tensor or pipeline parallelism, `data_parallel_mesh` is the part of the mesh over which
+    gradients are averaged. In a pipeline, `model` is a list of this rank's parts, and a value in
+    `state` may be a list with one for each part.
+
+    A step's micro-batches are each replica's share at the job's full size, split by
     `micro_batch_size`. At another size they move whole, unless `independent_samples` says that the
     loss is a mean over samples that do not affect each other.
     """
-    device = compute_device(model)
+    parts = as_list(model)
+    device = compute_device(nn.ModuleList(parts))
     peers = DefaultGroup(device)
-    peers.require_data_parallel(model)
+    layout = find_layout(model, Optimizers(optimizer), data_parallel_mesh, peers)
+    model = nn.ModuleList(parts) if layout.pipelined else parts[0]
     loader = Loader(
         dataset,
         global_batch_size,
@@ -91,7 +98,8 @@ def manage(
         tunable=supervised(),
     )
     cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
-    training_state = TrainingState(model, optimizer, state or {}, cursor=cursor)
+    extras = {k: PerPart(v) if isinstance(v, list) else v for k, v in (state or {}).items()}
+    training_state = TrainingState(parts, optimizer, extras, cursor=cursor, layout=layout)
     session = open_session(MANAGED_LOOP)
     start = runs.describe_start(model, training_state.optimizers.param_groups)
     may_be_rerun = checkpoint_path and not supervised()  # as a notebook's cell is
@@ -109,7 +117,7 @@ def manage(
         checkpoints = Checkpointer(folder, lambda: session.knobs, accept_data_change)
     session.update_report(leader=peers.rank == 0)
     session.wait_for_first_plan()
-    full_size = planned_world_size(session.plan) or peers.world
+    full_size = planned_world_size(session.plan) // layout.width or layout.replicas
     training_state.cursor = dataclasses.replace(cursor, replicas=peers.broadcast(full_size))
     tunables = TunableSettings(model, loader, training_state, independent_samples)
     return ManagedRun(model, tunables, ManagedSaver(checkpoints, training_state, peers, session))
@@ -127,14 +135,22 @@ class ManagedRun:
         self._updated = False  # an optimizer has stepped in the current step
         loader, self._began = tunables.loader, time.monotonic()
         tunables.largest_share = lambda: sum(map(len, self._feed.spans(0)))
-        profiler = Profiler(session, loader.device, FlopCounter(model), loader.meter, self._profile)
+        layout, flops = state.layout, FlopCounter(model, state.layout.weights)
+        profiler = Profiler(session, loader.device, flops, loader.meter, self._profile)
+        profiler.tensor_parallel_degree = layout.width
+        if layout.pipelined:  # so that a stage is compared only with those that do as much
+            profiler.stopwatch.reset(multiplied_weights(model))
         for optimizer in state.optimizers:
+            if layout.width > 1:
+                optimizer.register_step_pre_hook(reduce_partial_gradients)
             optimizer.register_step_pre_hook(profiler.marker(StepActivity.OPTIMIZER))
             optimizer.register_step_post_hook(profiler.marker(StepActivity.OTHER))
             optimizer.register_step_post_hook(self._on_update)
-        timer = ForwardTimer(model, profiler)
+        timer = ForwardTimer(model, profiler, layout)
         noise = NoiseProbe(model, tunables.noise, loader.global_batch_size)
-        self._instruments = Instruments(self._watchdog, profiler, timer, noise)
+        self._instruments = Instruments(
+            self._watchdog, profiler, timer, noise, LossCheck(peers, layout)
+        )
         self._profiler = profiler
         saver.resume()
         self._boundary = StepBoundary(
@@ -146,7 +162,7 @@ class ManagedRun:
             runner.after_script(self._after_script)
         peers.share_extras(state)
         self._replay = ReplayGuard(state)
-        self._feed = Feed(peers, tunables, uses_fsdp(model))
+        self._feed = Feed(peers, tunables)
         self._watchdog.enter(WatchdogPhase.START)
         session.step = state.step
         session.update_report()
@@ -198,7 +214,7 @@ class ManagedRun:
                 left_behind.check()
                 self._session.step, self._current = state.advance(), None
                 self._tunables.record_step(_largest(feed.passes))
-                self._profiler.lap(sum(map(len, feed.spans(self._peers.rank))))
+                self._profiler.lap(sum(map(len, feed.spans(feed.layout.replica))))
             self._in_loop = False
             self._session.set_in_loop(False)
             self._replay.end_loop()

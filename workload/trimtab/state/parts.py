@@ -1,0 +1,88 @@
+"""Treat a rank's model parts as one model with plain names, for `TrainingState`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+PER_PART = "per_part"  # the only key in the state of several parts' extras
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class ModelParts:
+    """One module, or a pipeline rank's. Names lack what DDP and other wrappers add to them."""
+
+    def __init__(
+        self, model: nn.Module | Sequence[nn.Module], prefixes: Sequence[str] = ()
+    ) -> None:
+        parts = list(map(_unwrap, as_list(model)))
+        self._parts = list(zip(prefixes or [""] * len(parts), parts, strict=True))
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Return each parameter under its first name."""
+        names: dict[nn.Parameter, str] = {}
+        for prefix, part in self._parts:
+            for name, parameter in part.named_parameters():
+                names.setdefault(parameter, prefix + _plain_name(name))
+        return {name: parameter for parameter, name in names.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the live parameters and buffers. This makes FSDP2 reshard."""
+        return {
+            prefix + _plain_name(key): value
+            for prefix, part in self._parts
+            for key, value in part.state_dict(keep_vars=True).items()
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for prefix, part in self._parts:
+            weights = part.state_dict(keep_vars=True)  # for its keys, and its modules' versions
+            weights.update({key: saved[prefix + _plain_name(key)] for key in weights})
+            part.load_state_dict(weights)
+
+
+class PerPart:
+    """A list in `state=`, such as a scheduler for each part. A list of one is saved as that one."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        self.members = list(members)
+
+    def state_dict(self) -> Any:
+        states = [each.state_dict() for each in self.members]
+        return states[0] if len(states) == 1 else {PER_PART: states}
+
+    def load_state_dict(self, saved: Any) -> None:
+        """Load a state for each, or one for all."""
+        states = states_of(saved)
+        if len(states) == 1:
+            states += [copy.deepcopy(saved) for _ in self.members[1:]]
+        for member, state in zip(self.members, states, strict=True):
+            member.load_state_dict(state)
+
+
+def states_of(saved: Any) -> list[Any]:
+    """Return the members' states in that of a `PerPart`, or else a list of the one state."""
+    several = isinstance(saved, dict) and saved.keys() == {PER_PART}
+    return list(saved[PER_PART]) if several else [saved]
+
+
+def as_list(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    parts = list(model) if isinstance(model, Sequence) else [model]
+    if not parts or not all(isinstance(part, nn.Module) for part in parts):
+        raise TypeError("the model must be a module, or a list of this rank's modules")
+    return parts
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    if isinstance(model, DistributedDataParallel):
+        return _unwrap(model.module)
+    return _unwrap(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
+
+
+def _plain_name(name: str) -> str:
+    """Return a name without what torch.compile and activation checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
