@@ -7,7 +7,7 @@ OLDEST_PYTHON := python=3.10
 OLDEST_PACKAGES := torch==2.5.0 transformers==5.5.0
 OLDEST := .venv/oldest
 
-.PHONY: setup demo test test-all test-oldest test-gpu lint e2e chaos bench generate
+.PHONY: setup demo test test-all test-oldest test-gpu gpu-wheels lint e2e chaos bench generate
 
 setup: .venv/ready
 
@@ -55,9 +55,15 @@ $(OLDEST)/ready: Makefile | setup
 		$(OLDEST_PACKAGES) hypothesis psutil pytest pytest-asyncio pytest-timeout pytest-xdist
 	@touch $@
 
-# For a machine with a GPU, and a build of torch for it.
-test-gpu: setup
-	$(BIN)/pytest tests/gpu/test_*.py
+# On the machine's own Python and torch. Name some checks to run only those: ARGS="elastic probe"
+test-gpu:
+	$(PYTHON) -B -m tests.gpu $(ARGS)
+
+# For a GPU machine with no network. It may differ from this one: GPU_PYTHON=3.13 GPU_ARCH=aarch64
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
+gpu-wheels:
+	$(PYTHON) -B -m tests.gpu.environment $(GPU_PYTHON) $(GPU_ARCH)
 
 lint: setup
 	$(BIN)/ruff check

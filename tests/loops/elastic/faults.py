@@ -8,14 +8,17 @@ import signal
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from tests.loops.elastic.scenario import ANYONE, LEADER, journal, note
+from trimtab import devices
 from trimtab.checkpoint import writing
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.folder import MANIFEST, Folder
 from trimtab.distributed.communicator import Interrupted
 from trimtab.distributed.gloo import GlooCommunicator
+from trimtab.distributed.nccl import NcclCommunicator
 from trimtab.loops.elastic import transfer, vote
 from trimtab.loops.elastic.membership import GroupMember
 from trimtab.loops.elastic.step import Step
@@ -25,7 +28,9 @@ from trimtab.protocol.tuning import Settings
 from trimtab.worker.session import Session
 
 EVALUATION_SECONDS = 4.5
+_BALLAST_BYTES = 64 << 20  # for each sample
 _member = None
+_short_of_memory = False
 
 
 def install(faults):
@@ -57,6 +62,10 @@ def mark_points(reach):
         elif any(group.rank in donors for donors in donors_of.values()):
             reach("donate")
 
+    def before_copy(group, donors_of, chunks):
+        if any(group.rank in donors for donors in donors_of.values()):
+            reach("send")
+
     def in_step(point):
         return lambda _, ballot, *__: (
             ballot.evaluating or ballot.early or ballot.leaving or reach(point)
@@ -68,7 +77,11 @@ def mark_points(reach):
     _wrap(vote, "cast", before=in_step("vote"), after=in_step("tally"))
     _wrap(GlooCommunicator, "_connect", before=lambda *_: reach("form"))
     _wrap(dist.ProcessGroupGloo, "_Options", before=lambda: reach("mesh"))
-    _wrap(transfer, "_deliver", after=in_copy)
+    _wrap(NcclCommunicator, "_connect", before=lambda *_: reach("form"))
+    if hasattr(dist, "ProcessGroupNCCL"):  # the peers are on their way into NCCL's set-up
+        _wrap(dist.ProcessGroupNCCL, "Options", before=lambda: reach("mesh"))
+    _wrap(NcclCommunicator, "_connect_peers", before=lambda _: reach("connect"))
+    _wrap(transfer, "_deliver", before=before_copy, after=in_copy)
     _wrap(reshard, "_trade", after=lambda *_: reach("trade"))  # received, and not yet kept
     _wrap(reshard, "_grow", after=lambda *_: reach("grow"))
     _wrap(reshard.OnDemandGather, "serve", after=lambda _: reach("lend"))
@@ -91,6 +104,13 @@ def turn_knobs():
 
     Session.knobs = property(knobs)
     _wrap(Step, "__enter__", before=on_step)
+
+
+def add_ballast(_layer, _inputs, output):
+    """A forward hook. After "limit memory", each sample has a large activation."""
+    if _short_of_memory and output.grad_fn:
+        for sample in range(len(output)):
+            output.grad_fn.metadata[sample] = output.new_empty(_BALLAST_BYTES, dtype=torch.uint8)
 
 
 def where():
@@ -169,6 +189,14 @@ def _raise():
     raise OSError("a passing error")
 
 
+def _limit_memory():
+    """Leave this process's allocator room for one sample, and not for two."""
+    global _short_of_memory
+    _short_of_memory, gpu = True, devices.module(device := _member.replica.device)
+    limit = gpu.memory_reserved(device) + 1.5 * _BALLAST_BYTES
+    gpu.set_per_process_memory_fraction(limit / gpu.mem_get_info(device)[1], device)
+
+
 def _hold():
     _until(Path("release").exists)
     Path("release").unlink()
@@ -190,6 +218,7 @@ _ACTIONS = {
     "hang": lambda: _until(lambda: False),
     "raise": _raise,
     "miss": _miss,
+    "limit memory": _limit_memory,
     "hold": _hold,
     "await request": lambda: _until(lambda: _member.session.knobs.checkpoint_request),
     "await checkpoint": lambda: _until(lambda: any(Path().glob(f"saved/*/{MANIFEST}"))),

@@ -1,6 +1,7 @@
 """Run a scenario under `trimtab run`, and hold what comes of it to the promise."""
 
 import itertools
+import os
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from tests.loops.elastic import recipe
 from tests.loops.elastic.scenario import journal
 from trimtab_operator.api.status import Phase
 
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[3]), "OMP_NUM_THREADS": "1"}
+_PATHS = filter(None, [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")])
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(_PATHS), "OMP_NUM_THREADS": "1"}
 SCRIPT = ["-m", "tests.loops.elastic.train"]
 PATIENT = {"maxRetries": 20}  # faults in a recovery come with no progress between them
 
@@ -38,6 +40,7 @@ class Job(Run):
         fired = sorted(entry["number"] for entry in self.journal("fault"))
         assert fired == list(range(len(scenario.faults)))
         assert status.restarts == restarts
+        assert {entry["gpu"] for entry in self.journal("join")} == {scenario.gpu}
         assert "must make the same calls" not in self.output
         steps = scenario.steps if scenario.break_after is None else scenario.break_after + 1
         assert_trained(self.folder, steps)

@@ -1,13 +1,16 @@
 """A small training with all that makes gradients awkward to share, and its oracle."""
 
 import functools
+import os
 import typing
+import uuid
 
 import torch
 from torch import nn
 from torch.utils.data import default_collate
 
 import trimtab
+from trimtab import devices
 
 BATCH, SAMPLES, MAX_NORM = 11, 37, 0.6
 IGNORED = -100
@@ -47,6 +50,8 @@ class Mlp(nn.Module):
 
 
 class Model(nn.Module):
+    uniform = False  # every pass uses the same parameters, as FSDP2 needs
+
     def __init__(self):
         super().__init__()
         self.embedding = nn.Embedding(_VOCABULARY, _WIDTH)
@@ -61,7 +66,8 @@ class Model(nn.Module):
 
     def forward(self, batch):
         hidden = self.embedding(batch["tokens"])
-        if (rare := batch["index"] % 29 == 0).any():  # on few ranks, and in some steps on none
+        rare = batch["index"] % 29 == 0  # on few ranks, and in some steps on none
+        if self.uniform or rare.any():
             hidden = hidden + self.mlps[2](self.rare(hidden)) * rare[:, None, None]
         for layer in (self.frozen, self.attention, *self.layers, *self.mlps[:2]):
             hidden = hidden + layer(hidden).tanh()
@@ -81,9 +87,19 @@ def count_labels(batch):
     return (batch["labels"] != IGNORED).sum()
 
 
-def build():
+def pick_gpu():
+    """This worker's, which it may have to share."""
+    gpus = devices.gpus()
+    assert gpus, "torch finds no GPU"
+    if len(gpus) < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = uuid.uuid4().hex
+    return devices.local_device()
+
+
+def build(device=devices.CPU, dtype=torch.float64, shard=lambda model: None):
     torch.manual_seed(0)
-    model = Model().double()
+    shard(model := Model().to(device, dtype))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, eps=0.01)  # so that scale matters
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
 
@@ -93,7 +109,8 @@ def indices(step):
 
 
 def evaluate(model):
-    return model(default_collate(dataset()[:2])).item()
+    device, batch = model.frozen.weight.device, default_collate(dataset()[:2])
+    return model({name: tensor.to(device) for name, tensor in batch.items()}).item()
 
 
 class Truth(typing.NamedTuple):

@@ -29,6 +29,7 @@ class Scenario:
     short_until: int = 0  # lost workers come back only once so many steps are committed
     independent: bool = False  # the script says so of its samples
     turning: bool = False  # the settings change in every step, and no two workers hear the same
+    gpu: bool = False  # else the CPU, whatever the machine has
 
     def write(self, folder):
         (folder / "scenario.json").write_text(json.dumps(dataclasses.asdict(self)))

@@ -1,7 +1,11 @@
-"""The same training at the Managed level. In the first attempt, a worker dies after a save."""
+"""The same training at the Managed level. In the first attempt, a worker dies after a save.
+
+With `--gpu`, it trains on GPUs.
+"""
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -12,13 +16,16 @@ from torch import nn
 import trimtab
 from tests.loops.elastic import recipe
 from tests.loops.elastic.scenario import note
+from trimtab import devices
 
 STEPS, SAVED = 8, 3
 
 
 def main():
-    dist.init_process_group("gloo")
-    model, optimizer, scheduler = recipe.build()
+    device, backend = (recipe.pick_gpu(), "nccl") if "--gpu" in sys.argv else (devices.CPU, "gloo")
+    devices.module(device).set_device(device)
+    dist.init_process_group(f"{device.type}:{backend}")
+    model, optimizer, scheduler = recipe.build(device)
     wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     run = trimtab.manage(
         wrapped,
@@ -45,7 +52,7 @@ def main():
         if step.number + 1 == SAVED:
             run.checkpoint()
     if run.is_leader:
-        torch.save(model.state_dict(), "weights.pt")
+        torch.save({name: each.cpu() for name, each in model.state_dict().items()}, "weights.pt")
     dist.destroy_process_group()
 
 

@@ -1,0 +1,13 @@
+import pytest
+
+from trimtab import devices
+
+
+@pytest.fixture
+def gpu():
+    return devices.gpus()[0]
+
+
+@pytest.fixture
+def simulated(gpu):
+    return gpu.type != "cuda"
