@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+_aten = torch.library.Library("aten", "IMPL")
+
 
 def install():
     torch.utils.rename_privateuse1_backend("standin")
@@ -10,6 +12,9 @@ def install():
 
     torch._register_device_module("standin", device)
     torch.utils.generate_methods_for_privateuse1_backend()
+    # `TensorImpl.h` allows this between the CPU and CUDA. Without it, `Module.to` unties weights.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _aten.impl("_has_compatible_shallow_copy_type", _are_dense, key)
 
     c10d = dist.distributed_c10d
     dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = process_group.ProcessGroupNCCL
@@ -17,3 +22,7 @@ def install():
     c10d.default_pg_nccl_timeout = process_group.DEFAULT_TIMEOUT
     dist.Backend.default_device_backend_map["standin"] = dist.Backend.NCCL
     dist.Backend.backend_capability[dist.Backend.NCCL] = ["standin"]
+
+
+def _are_dense(*tensors):
+    return all(each.layout == torch.strided and not each.is_meta for each in tensors)

@@ -54,6 +54,9 @@ def _mixing(gpu):
 
 
 def _training(gpu):
+    tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    tied[1].weight = weight = tied[0].weight
+    assert tied.to(GPU)[0].weight is tied[1].weight is weight and weight.device == GPU
     plain = nn.Sequential(
         nn.Embedding(9, 8), nn.Conv1d(3, 3, 1), nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0)
     )
