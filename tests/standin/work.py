@@ -1,5 +1,6 @@
 """torch's wrappers of NCCL, with their locks: `NCCLComm`, `WorkNCCL` and the watchdog."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -13,6 +14,27 @@ from tests.standin import nccl
 from tests.standin.links import spawn
 
 _FROZEN_SECONDS = 5
+_exiting = threading.Event()
+_pollers = set()  # daemon threads that are in `_await_job`
+
+
+def _pause():
+    """Sleep between two polls, and for good once Python exits.
+
+    torch polls without the GIL. A thread that took it during the exit would abort the process.
+    """
+    time.sleep(0.001)
+    if _exiting.is_set() and threading.current_thread() in _pollers:
+        _pollers.discard(threading.current_thread())
+        threading.Event().wait()
+
+
+@atexit.register
+def _park_pollers():
+    _exiting.set()
+    deadline = time.monotonic() + _FROZEN_SECONDS
+    while _pollers and time.monotonic() < deadline:
+        time.sleep(0.01)  # also after the last, which has yet to give up the GIL
 
 
 @functools.cache  # torch reads it once
@@ -88,15 +110,20 @@ class Comm:
     def _await_job(self):
         """Poll as torch does. After an abort it polls a null handle, so only the time ends it."""
         deadline = time.monotonic() + _nonblocking_seconds() + 1  # torch counts whole seconds
-        while self._job:
-            with self.mutex:
-                if not (self.aborted or self._job.is_alive()):
-                    if self.native.error:
-                        raise dist.DistBackendError(str(self.native.error))
-                    return
-            if time.monotonic() > deadline:
-                raise dist.DistBackendError("NCCL timeout in: NCCLUtils.cpp:186")
-            time.sleep(0.001)
+        if (thread := threading.current_thread()).daemon:
+            _pollers.add(thread)
+        try:
+            while self._job:
+                with self.mutex:
+                    if not (self.aborted or self._job.is_alive()):
+                        if self.native.error:
+                            raise dist.DistBackendError(str(self.native.error))
+                        return
+                if time.monotonic() > deadline:
+                    raise dist.DistBackendError("NCCL timeout in: NCCLUtils.cpp:186")
+                _pause()
+        finally:
+            _pollers.discard(thread)
 
     def _watch(self):
         while not self.aborted:
