@@ -36,7 +36,8 @@ def parse_arguments():
 
 def set_up(scratch, options):
     """Return the checks' Python and variables, and a description of the machine."""
-    python, variables = environment.create(scratch / "venv"), environment.variables(scratch)
+    folder = scratch / "venv"
+    python, variables = environment.create(folder), environment.variables(folder)
     if options.stand_in:
         from tests import standin
 

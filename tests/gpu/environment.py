@@ -68,6 +68,7 @@ def variables(folder):
     if found["PYTHONPYCACHEPREFIX"]:
         found.pop("PYTHONDONTWRITEBYTECODE", None)
     return found | {
+        "PATH": os.pathsep.join([str(folder / "bin"), *os.get_exec_path()]),
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",

@@ -22,10 +22,11 @@ from trimtab.protocol import Report
 
 ELEMENTS, STEPS = 2**20, 12
 SMALL_PROBE = """
+    import sys
     from trimtab.probe import matmul
 
     matmul.multiply.__defaults__ = (64,)
-    matmul.main(1)
+    matmul.main(int(sys.argv[1]))
 """
 
 

@@ -43,5 +43,5 @@ def test_out_of_memory_with_tensor_parallelism(tmp_path):
     with Job(tmp_path, SHORT_OF_MEMORY, remediation=NO_RETRY, **SHARDED) as job:
         status = job.succeed()
     assert micro_batch_sizes(job, 0) == micro_batch_sizes(job, 1) == [2, 2, 1, 1]
-    assert [each.reason for each in status.decisions if each.action == "Regroup"] == ["StepRedone"]
+    assert [each.reason for each in status.decisions if each.action == "Reshard"] == ["StepRedone"]
     assert len(job.journal("start")) == 2

@@ -1,9 +1,11 @@
 """Ranks on the GPUs that there are, with torchrun's environment."""
 
+import faulthandler
 import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 
 import torch._dynamo  # noqa: F401  (every optimizer imports it, so once for all ranks)
 import torch.distributed as dist
@@ -24,12 +26,18 @@ def launch(world, function, *arguments):
             assert not any(process.exitcode for process in ranks), "a rank failed"
             multiprocessing.connection.wait(running, timeout=1)
         assert [process.exitcode for process in ranks] == [0] * world
+    except KeyboardInterrupt:  # the time is up
+        for process in filter(multiprocessing.Process.is_alive, ranks):
+            os.kill(process.pid, signal.SIGUSR2)
+            process.join(0.5)
+        raise
     finally:
         for process in ranks:
             process.kill()
 
 
 def _main(rank, world, port, function, arguments):
+    faulthandler.register(signal.SIGUSR2, chain=True)  # print where it hangs, and end
     gc.freeze()  # a collection would copy every page that the fork shares
     os.environ.update(
         RANK=str(rank),

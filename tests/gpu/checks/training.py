@@ -15,8 +15,8 @@ from tests.loops.elastic import recipe
 from trimtab import devices
 
 STEPS = 4
-# Of `error`. `assert_close` also shows that the smallest fault would be well beyond it.
-TOLERANCES = {torch.float64: 1e-9, torch.bfloat16: 0.06}
+# Of `error`. On a CPU, bf16's rounding makes 0.02, and one lost micro-batch 0.09.
+TOLERANCES = {torch.float64: 1e-9, torch.bfloat16: 0.05}
 _OPTIONS = {"global_batch_size": recipe.BATCH, "micro_batch_size": 3, "shuffle": False}
 
 
@@ -108,11 +108,18 @@ def _plain(dtype, steps, lost=0):
 
 def assert_plain(name, weights, dtype):
     plain = functools.partial(_plain, dtype)
-    assert_close(name, weights, dtype, plain(0), plain(STEPS), plain(STEPS, lost=1))
+    assert_close(
+        name,
+        weights,
+        dtype,
+        plain(0),
+        plain(STEPS),
+        plain(STEPS, lost=_OPTIONS["micro_batch_size"]),
+    )
 
 
 def assert_close(name, weights, dtype, start, expected, faulty):
-    """`faulty` has the weights of a run with a small fault, which must not pass."""
+    """`faulty` has the weights of a run with a small fault, which no rounding may bring to pass."""
 
     def error(actual):
         """The distance from the right weights, as a share of the way that training took them."""
@@ -121,7 +128,7 @@ def assert_close(name, weights, dtype, start, expected, faulty):
     rank, tolerance = os.environ["RANK"], TOLERANCES[dtype]
     print(f"rank {rank}, {name}, {dtype}: error {error(weights):.2g}, a fault {error(faulty):.2g}")
     assert {each.dtype for each in weights.values()} == {dtype}
-    assert error(weights) < tolerance < error(faulty) / 2
+    assert error(weights) < tolerance < error(faulty) - error(weights)
 
 
 def _distance(ours, theirs):
