@@ -12,7 +12,7 @@ from trimtab.protocol.shards import Index, Shard
 DOCS = Path(__file__).parent.parent / "docs"
 
 LOOP = (
-    "model, optimizer, dataset, *, global_batch_size, state=None, collate_fn=None, shuffle=True, "
+    "model, optimizer, dataset, *, global_batch_size, state=None, collate_fn=None, shuffle=None, "
     "seed=0, micro_batch_size=None, num_workers=0, checkpoint_path=None, "
     "independent_samples=False, accept_data_change=False"
 )

@@ -9,6 +9,7 @@ Every training loop reads its dataset through `loader.Loader`.
 - `fetch`: read and collate one micro-batch, and checksum a dataset.
 - `batches`, `device`: inspect a collated batch, and move it to the GPU.
 - `resources`: the CPUs and memory that the pod has free.
+- `streams`: data that can only be read in order, and the positions in it.
 - `workers`: the loader's worker processes.
 - `mutation`: detect that a worker's copy of the dataset has gone stale.
 - `tokens`: `trimtab.TokenDataset` and its cache on local disk.

@@ -16,7 +16,7 @@ class Cursor:
     """A run's position and batch layout. Its fields are part of the checkpoint format."""
 
     # From the script's arguments:
-    length: int
+    length: int  # 0 for streams, whose own positions are kept beside the cursor
     shuffle: bool
     seed: int
     global_batch_size: int
@@ -51,18 +51,18 @@ class Cursor:
 
         `saved` is None for a checkpoint of format 1, which has no cursor. A position means nothing
         in another order, so a changed order begins at its next unused epoch. Micro-batches stay as
-        they were, unless the script now asks for other sizes.
+        they were, unless the script now asks for other sizes. The number of streams always stays.
         """
         if saved is None:
             return dataclasses.replace(self, position=step * self.global_batch_size)
         position = saved.position
         if saved.order != self.order:
-            position = -(-position // saved.length) * self.length
+            position = (-(-position // saved.length) if saved.length else 0) * self.length
         sizes = {(each.global_batch_size, each.micro_batch_size) for each in (self, saved)}
         layout = saved if len(sizes) == 1 else self
         return dataclasses.replace(
             self,
-            replicas=layout.replicas,
+            replicas=layout.replicas if self.length or saved.length else saved.replicas,
             coupled=layout.coupled,
             common_generators=saved.common_generators,
             position=position,

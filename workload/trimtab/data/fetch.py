@@ -1,7 +1,7 @@
 """Read samples from the script's dataset, with the same result in whichever process it runs.
 
 The loader and its workers read micro-batches with a `Fetcher`. The training loops use
-`dataset_checksum` to tell one run's data from another's.
+`dataset_checksum` to tell one run's data from another's, and streams use `checksum`.
 """
 
 import contextlib
@@ -38,7 +38,10 @@ class Fetcher:
 
     def __call__(self, span: range) -> Any:
         """Return the collated batch of the samples at these positions of the stream."""
-        samples = [self.sample(position) for position in span]
+        return self.collate([self.sample(position) for position in span], span)
+
+    def collate(self, samples: list[Any], span: range) -> Any:
+        """Return the batch of the samples that have these positions."""
         generators.seed(seed := self.order.collate_seed(span))
         batch = self.collate_fn(samples)
         if self.collate_fn is not default_collate and not self.collates_randomly:
@@ -106,7 +109,7 @@ def dataset_checksum(dataset: Any) -> tuple[int, int]:
     pickler.fast = True  # No memo, which tells equal objects apart.
     if isinstance(dataset, Subset):  # Two folds may differ in few places.
         pickler.dump(dataset.indices)
-    checksum = zlib.crc32(stream.getvalue())
+    total = zlib.crc32(stream.getvalue())
     with generators.preserved():
         for index in range(0, length, length // _CHECKSUM_SAMPLES + 1):
             stream.seek(0)
@@ -115,8 +118,17 @@ def dataset_checksum(dataset: Any) -> tuple[int, int]:
             # A sample need not pickle, and one that cannot be read is for the loader to report.
             with contextlib.suppress(Exception):
                 pickler.dump(dataset[index])
-            checksum = zlib.crc32(stream.getvalue(), checksum)
-    return length, checksum
+            total = zlib.crc32(stream.getvalue(), total)
+    return length, total
+
+
+def checksum(thing: Any, earlier: int = 0) -> int:
+    """Continue a checksum with an object's contents, as far as they can be pickled."""
+    pickler = _ContentPickler(stream := io.BytesIO(), protocol=4)
+    pickler.fast = True
+    with contextlib.suppress(Exception):
+        pickler.dump(thing)
+    return zlib.crc32(stream.getbuffer(), earlier)
 
 
 class _ChecksumPickler(pickle.Pickler):
@@ -129,3 +141,12 @@ class _ChecksumPickler(pickle.Pickler):
         if isinstance(thing, type | types.FunctionType) and thing is not slice:
             return slice, (thing.__qualname__,)
         return NotImplemented
+
+
+class _ContentPickler(_ChecksumPickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """Also replace numpy's arrays and numbers, whose pickles differ between its versions."""
+        if (numpy := sys.modules.get("numpy")) and isinstance(thing, numpy.ndarray | numpy.generic):
+            contents = thing.tolist() if thing.dtype.hasobject else thing.tobytes()
+            return slice, (thing.shape, contents)
+        return super().reducer_override(thing)

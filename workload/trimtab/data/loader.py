@@ -4,18 +4,21 @@ The training loops make one for the script's dataset, and tuning resizes it betw
 """
 
 import operator
+import reprlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from trimtab.data.batches import Meter, count_targets, count_tokens
 from trimtab.data.device import DeviceMover
 from trimtab.data.fetch import Fetcher
 from trimtab.data.sampler import SampleOrder, require_at_least
+from trimtab.data.streams.provider import Streams
+from trimtab.data.streams.source import Source, is_map_style
 from trimtab.data.workers.provider import AddedWorkers, BatchProvider, ScriptWorkers
 from trimtab.protocol.tuning import Loading
 
@@ -25,6 +28,9 @@ _EXAMINED_BATCHES = 64  # for `ragged`
 
 class Loader:
     """Reads a map-style dataset. It keeps no position, so it has nothing to save or to rewind.
+
+    Given a `Source`, it reads its `streams` instead. They have positions, and give only the
+    current step's spans of the streams that this rank holds.
 
     Make it before any process group, or its workers will hold the group's sockets open. If it is
     `tunable` and has no workers, it starts a fork server at once, so that it can add some later.
@@ -40,21 +46,26 @@ class Loader:
         global_batch_size: int,
         *,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         seed: int = 0,
         num_workers: int = 0,
         device: torch.device = _CPU,
         tunable: bool = False,
         copy_every: int | None = None,
+        accept_data_change: bool = False,
     ) -> None:
         require_at_least(1, global_batch_size=global_batch_size)
         require_at_least(0, num_workers=num_workers)
         self.global_batch_size = global_batch_size
         self.device = torch.device(device)
-        order = SampleOrder(_length(dataset), shuffle, operator.index(seed))
-        fetch = Fetcher(dataset, collate_fn or default_collate, order)
-        if num_workers:
-            self._provider: BatchProvider = ScriptWorkers(fetch, num_workers, tunable, copy_every)
+        self.order = _order(dataset, shuffle, operator.index(seed))
+        self.streams: Streams | None = None
+        self._provider: BatchProvider | Streams
+        fetch = Fetcher(dataset, collate_fn or default_collate, self.order)
+        if isinstance(dataset, Source):
+            self._provider = self.streams = Streams(dataset, fetch, num_workers, accept_data_change)
+        elif num_workers:
+            self._provider = ScriptWorkers(fetch, num_workers, tunable, copy_every)
         else:
             self._provider = AddedWorkers(fetch, tunable)
         self._device_mover = DeviceMover(self.device)
@@ -118,6 +129,21 @@ class Loader:
                 self._device_mover.prefetch(data)
             self.meter.copy_seconds += time.perf_counter() - began
 
+    def has_samples(self, steps: int) -> bool:
+        """Return whether this rank's streams, if any, last so many steps. It reads those steps."""
+        began = time.perf_counter()
+        enough = self.streams is None or self.streams.have(steps)
+        self.meter.data_seconds += time.perf_counter() - began
+        return enough
+
+    def name_samples(self, position: int, span: range) -> str:
+        """Return words for the samples of that micro-batch, for an error message."""
+        if self.streams:
+            index, numbers = self.streams.locate(span)
+            return f"samples {numbers[0]} to {numbers[-1]} of stream {index}"
+        rows = [self.order.sample(position + each)[0] for each in span]
+        return f"the dataset's rows {reprlib.repr(rows)}"
+
     def is_masked(self, position: int, span: range) -> bool:
         """Return whether that micro-batch has labels, and every one of them is masked."""
         return count_targets(self._provider.get(_shifted(span, position), ())) == {0}
@@ -145,9 +171,20 @@ def _shifted(span: range, position: int) -> range:
     return range(position + span.start, position + span.stop)
 
 
+def _order(dataset: Any, shuffle: bool | None, seed: int) -> SampleOrder:
+    """Return the order of a dataset, which by default is shuffled. Streams have no length."""
+    if not isinstance(dataset, Source):
+        return SampleOrder(_length(dataset), shuffle is None or bool(shuffle), seed)
+    if shuffle:
+        raise ValueError(
+            "shuffle=True cannot reorder a stream: shuffle it yourself, as with Hugging Face's "
+            "dataset.shuffle(seed=0), and leave shuffle out"
+        )
+    return SampleOrder(0, False, seed)
+
+
 def _length(dataset: Any) -> int:
-    map_style = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, IterableDataset) or not map_style:
+    if not is_map_style(dataset):
         raise TypeError(
             f"{type(dataset).__name__} is not a map-style dataset: to share out a step at any "
             "world size Trimtab needs __len__ and __getitem__, so an IterableDataset will not do"

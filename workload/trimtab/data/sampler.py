@@ -53,6 +53,10 @@ class SampleOrder:
         """Return the seed of one item of an evaluation that the workers share out."""
         return _hash(b"item %d %d" % (self.seed, index))
 
+    def stream_seed(self, index: int = -1) -> int:
+        """Return the seed with which one of a job's streams begins, or by default all of them."""
+        return _hash(b"stream %d %d" % (self.seed, index))
+
     def _permute(self, epoch: int, index: int) -> int:
         """Permute a square that covers the dataset until the index is inside it (cycle walking)."""
         side, rounds = _feistel_network(self.seed, epoch, self.length)
@@ -92,6 +96,12 @@ def even_shares(total: int, parts: int) -> list[int]:
     require_at_least(1, parts=parts)
     share, extra = divmod(total, parts)
     return [share + 1] * extra + [share] * (parts - extra)
+
+
+@lru_cache(maxsize=4)
+def replica_spans(samples: int, replicas: int) -> list[range]:
+    """Return each replica's span of a step at the job's full size."""
+    return spans(0, even_shares(samples, replicas))
 
 
 def micro_batch_spans(share: range, micro_batch_size: int) -> list[range]:

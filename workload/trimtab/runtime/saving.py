@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.manifest import Ending
+from trimtab.state.capture import Capture
 from trimtab.state.training_state import TrainingState
 from trimtab.worker.session import Session
 from trimtab.worker.watchdog import WatchdogPhase
@@ -48,10 +49,13 @@ class StateSaver:
         if self.checkpoints:
             self.checkpoints.abandon()
 
+    def _capture(self, rank: int) -> Capture:
+        return self._state.capture()
+
     def _write(
         self, rank: int, world: int, plan: int, nonce: int, request: int, ending: Ending | None
     ) -> None:
         if self.checkpoints:
             with self.session.watchdog.during(WatchdogPhase.SAVE):
-                capture = self._state.capture()
+                capture = self._capture(rank)
                 self.checkpoints.save(capture, rank, world, plan, nonce, request, ending)

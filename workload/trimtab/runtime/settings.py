@@ -151,6 +151,8 @@ class TunableSettings(SettingsExchange):
 
     def count_whole(self) -> int:
         """Return the number of a step's micro-batches, or 0 if they may be cut anew."""
+        if self.loader.streams:  # a stream's micro-batches move as one
+            return self.state.cursor.replicas
         if self.applied.independent_samples:
             return 0
         return sum(map(len, self.whole_micro_batches(self.applied)))
@@ -221,5 +223,5 @@ class TunableSettings(SettingsExchange):
 
 @functools.lru_cache(maxsize=4)
 def _cut(samples: int, replicas: int, size: int) -> list[list[range]]:
-    shares = sampler.spans(0, sampler.even_shares(samples, replicas))
+    shares = sampler.replica_spans(samples, replicas)
     return [sampler.micro_batch_spans(share, size) for share in shares]

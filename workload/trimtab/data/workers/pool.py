@@ -209,13 +209,18 @@ class WorkerPool:
                 worker.request(span)
 
     def _death_error(self, worker: _WorkerHandle) -> Exception:
-        pid, code = self.server.status(worker.number, _EXIT_SECONDS)
-        code = code or 0
-        how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-        hint = {
-            -signal.SIGKILL.value: "; the pod may be out of memory",
-            -signal.SIGBUS.value: "; /dev/shm may be full",
-        }.get(code, "")
-        text = f"data loader worker {pid} died with {how}{hint}"
         kind = UnusableWorkers if worker.added else RuntimeError
-        return kind(text if pid else "a data loader worker could not be forked")
+        return kind(describe_death(self.server, worker.number))
+
+
+def describe_death(server: ForkServer, number: int) -> str:
+    """Return how a worker has ended, whose channel has closed."""
+    pid, code = server.status(number, _EXIT_SECONDS)
+    code = code or 0
+    how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+    hint = {
+        -signal.SIGKILL.value: "; the pod may be out of memory",
+        -signal.SIGBUS.value: "; /dev/shm may be full",
+    }.get(code, "")
+    text = f"data loader worker {pid} died with {how}{hint}"
+    return text if pid else "a data loader worker could not be forked"

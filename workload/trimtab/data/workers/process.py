@@ -58,7 +58,7 @@ def serve(
 ) -> None:
     """Answer requests in order, until killed. Only an added worker has a fingerprint `budget`."""
     torch.set_num_threads(1)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    end_with_parent()
     checked = None if budget is None else _CheckedReader(fetch, fingerprinter, budget)
     with suppress(EOFError, ConnectionError):
         while True:
@@ -113,6 +113,10 @@ def is_parent_alive() -> bool:
     # sentinel wakes at once, unless another of its children holds the pipe open: hence the polling.
     parent = multiprocessing.parent_process()
     return parent is not None and parent.is_alive() and os.getppid() == parent.pid
+
+
+def end_with_parent() -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:

@@ -19,6 +19,7 @@ When the group changes:
 Beside the step:
 
 - `shares`: which samples each replica takes.
+- `streams`: which streams it reads, and how they change hands.
 - `settings` and `activation_checkpointing`: what the operator tunes in this loop alone.
 - `saving`: checkpoints in a group that may break.
 - `evaluation`: calls between steps that need other workers.

@@ -58,7 +58,9 @@ class ElasticManager:
             step = self.replica.state.step
             # A script may `break` after a commit. One that missed it had no chance to do so.
             missed_end = member.sync.ended and max(member.witnessed, self._offered) < step
-            if member.skipped_run or member.stopped or missed_end or step >= total:
+            if self.replica.streams and member.dry_at == step < total:
+                self.replica.streams.report_end(step)
+            if member.skipped_run or member.stopped or missed_end or member.is_last(step):
                 member.stopped = self._in_loop = False
                 self._end_loop()
                 return False
@@ -93,6 +95,9 @@ class ElasticManager:
         gradients, peers = self.replica.gradients, self.replica.sharding.lockstep.group
         self.profiler.enter(StepActivity.COMMUNICATION)
         used = gradients.reduce_remaining()
+        if began and (streams := self.replica.streams):  # while the device works and sums travel
+            with self.profiler.during(StepActivity.DATA):
+                ballot.dry, ballot.news = not self.tunables.loader.has_samples(2), streams.has_news
         group.await_device()  # This worker's own time, so that a GPU that hangs is blamed.
         work = vote.Work(weight, loss, time.monotonic() - began if began else 0.0, used)
         with session.watchdog.during(waiting=True):
@@ -103,7 +108,7 @@ class ElasticManager:
         ballot.retry = ballot.retry or ballot.reconnect or gradients.incomplete
         ballot.halted, ballot.saving = member.rendezvous.halted, self.saver.busy
         new_sigterm = session.terminated and not self._saved_for_sigterm
-        ballot.must_save = new_sigterm or ballot.step + 1 == member.total
+        ballot.must_save = new_sigterm or ballot.step + 1 == member.total or ballot.dry
         if member.rendezvous.elastic:
             ballot.plan = session.plan.number
             ballot.plan_squared = ballot.plan**2
@@ -116,6 +121,10 @@ class ElasticManager:
 
         tally = self.boundary.agree(all_reduce, ballot, group.rank)
         self._in_passes = False
+        if tally.dry:
+            member.dry_at = ballot.step + 1
+        if tally.news and self.replica.streams:
+            self.replica.streams.exchange(member.all_gather_bytes, not (peers and peers.rank))
         self.profiler.enter(StepActivity.OPTIMIZER)
         if tally.retry:  # some rank will go on with smaller micro-batches
             self.profiler.withdraw()
@@ -137,7 +146,7 @@ class ElasticManager:
         self.replica.update(member.rendezvous.plan.number, bool(tally.skip))
         self.session.step = member.witnessed = self.replica.state.step
         self._agreed, member.calls = tally, 0
-        self.saver.record_commit(tally.nonce, last=member.witnessed == member.total)
+        self.saver.record_commit(tally.nonce, last=member.is_last(member.witnessed))
         self.profiler.lap(sum(map(len, member.shares.own)))
         member.shares.observe(tally.seconds if tally.balance else None)
         self.session.watchdog.enter(WatchdogPhase.BETWEEN)
@@ -145,7 +154,7 @@ class ElasticManager:
     def stop(self, kind: ExitKind = ExitKind.EXIT) -> None:
         """Save the loop that the script has left. If this group cannot, the next one does."""
         member = self.member
-        early = self._in_loop and self.replica.state.step != member.total
+        early = self._in_loop and not member.is_last(self.replica.state.step)
         self._in_loop = False
         if early and member.stepping_group and not (self._agreed and self._halts(self._agreed)):
             self._require_all_to_leave(kind)

@@ -16,10 +16,11 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from trimtab.checkpoint.markers import new_nonce
+from trimtab.data.streams.provider import Streams
 from trimtab.distributed import collectives
 from trimtab.distributed.communicator import Communicator, Interrupted
 from trimtab.errors import Fatal
-from trimtab.loops.elastic import state_sync
+from trimtab.loops.elastic import state_sync, streams
 from trimtab.loops.elastic.rendezvous import Rendezvous, launch_rank
 from trimtab.loops.elastic.replica import Replica
 from trimtab.loops.elastic.saving import ElasticSaver
@@ -54,6 +55,7 @@ class GroupMember:
         self._data_digest, self._run = data_digest, rendezvous.run
         # Where this worker's script is, which a state sync tells the others:
         self.total: int | None = None  # the steps at which its loop ends
+        self.dry_at: int | None = None  # or those after which a stream has ended
         self.witnessed = -1  # the steps up to the last commit that it saw
         self.calls = 0  # that need other workers' shards, since that commit
         self.stopped = False  # before a restart, it broke out of its loop at this step
@@ -87,6 +89,10 @@ class GroupMember:
     def needs_sync(self) -> bool:
         """Whether a sharded model's workers will sync their state again when they next meet."""
         return bool(self.replica.sharding.parts) and not self.sync.aligned
+
+    def is_last(self, steps: int) -> bool:
+        """Return whether the script's loop is over once so many steps are committed."""
+        return any(steps >= end for end in (self.total, self.dry_at) if end is not None)
 
     def join(self) -> None:
         """Enter this run's first group."""
@@ -229,7 +235,7 @@ class GroupMember:
         if not state.cursor.replicas:  # unless a checkpoint or a peer knows better
             full = math.ceil(rendezvous.full_size / sharding.degree)
             state.cursor = dataclasses.replace(state.cursor, replicas=full)
-        if state.step == self.total:
+        if state.step in (self.total, self.dry_at):
             self.saver.ending = "total"
         own = self._own_state(group, call)
         self.profiler.withdraw()
@@ -258,7 +264,17 @@ class GroupMember:
         if not self._joined:
             self.stopped = any(each.stopped for each in sync.entries)
         self.saver.save_after_sync(sync)
+        if replica.streams:
+            self._open_streams(replica.streams)
         return borrowers
+
+    def _open_streams(self, own: Streams) -> None:
+        """Share out the streams, if the group may take a step. Every rank calls it."""
+        rendezvous, step = self.rendezvous, self.replica.state.step
+        if self.sync.ended or rendezvous.paused or rendezvous.in_transit:
+            return
+        self.dry_at = None if streams.take_over(own, rendezvous, self.shares) else step
+        self.session.watchdog.enter(WatchdogPhase.RESTORE, waiting=True)
 
     def _own_state(self, group: Communicator, call: int) -> state_sync.WorkerState:
         return state_sync.WorkerState(

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from trimtab import devices
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.data.cursor import Cursor
+from trimtab.data.streams.provider import Streams
 from trimtab.errors import Fatal
 from trimtab.loops.elastic.rollback import Rollback
 from trimtab.parallel.data.buffers import BufferSync
@@ -27,11 +28,21 @@ from trimtab.state.training_state import TrainingState
 class Replica:
     """The model, the optimizers and `state=` on one worker, and where they are saved."""
 
-    def __init__(self, sharding: Sharding, extras: Mapping[str, Any], cursor: Cursor) -> None:
+    def __init__(
+        self,
+        sharding: Sharding,
+        extras: Mapping[str, Any],
+        cursor: Cursor,
+        streams: Streams | None = None,
+    ) -> None:
         model, optimizers = sharding.model, list(sharding.optimizers)
         self.model, self.sharding, self.device = model, sharding, sharding.device
         self.gradients = GradientReducer(sharding)
         self.state = TrainingState(model, optimizers, extras, sharding.stripes, cursor=cursor)
+        self.streams = streams
+        if streams:
+            streams.follow(lambda: self.state.cursor)
+            self.state.local.append(streams)
         # The Plan in which its step was committed; None while it is dirty or has no state. A step
         # that is done again in another group differs by rounding, so the step alone names no state.
         self.generation: int | None = None

@@ -21,6 +21,7 @@ from trimtab.data import generators, sampler
 from trimtab.data.cursor import Cursor
 from trimtab.data.fetch import dataset_checksum
 from trimtab.data.loader import Loader
+from trimtab.data.streams.source import Source, is_stream
 from trimtab.distributed import forming
 from trimtab.distributed.communicator import Interrupted
 from trimtab.loops.elastic import evaluation
@@ -55,7 +56,7 @@ def join(
     global_batch_size: int,
     state: Mapping[str, Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
     seed: int = 0,
     micro_batch_size: int | None = None,
     num_workers: int = 0,
@@ -68,11 +69,12 @@ def join(
 ) -> Run:
     """Become a worker of the job, and take on its state. A spare waits in here until it is needed.
 
-    `model` is unwrapped and on its device, and `dataset` is map-style. `state` holds whatever else
-    has a `state_dict`; its learning-rate schedulers are stepped with the optimizers. A
-    TrainingJob's `checkpoint.path` wins over `checkpoint_path`, and its `tensorParallel.size` over
+    `model` is unwrapped and on its device. `dataset` is map-style, and then shuffled by default, or
+    a function that returns stream `index` of `count`. `state` holds whatever else has a
+    `state_dict`; its learning-rate schedulers are stepped with the optimizers. A TrainingJob's
+    `checkpoint.path` wins over `checkpoint_path`, and its `tensorParallel.size` over
     `tensor_parallel_size`. Without `accept_data_change`, it refuses to resume once the dataset's
-    length, `seed` or `shuffle` has changed.
+    length, a stream's samples, `seed` or `shuffle` has changed.
 
     A step's micro-batches are each replica's share at the job's full size, split by
     `micro_batch_size`. They move whole between workers, unless `independent_samples` says that the
@@ -82,6 +84,7 @@ def join(
     A model on the meta device gets its values as from `torch.manual_seed(seed); model.apply(init)`.
     """
     _check_model(model)
+    dataset = _movable_source(dataset) if is_stream(dataset) else dataset
     degree = _tensor_parallel_degree(tensor_parallel_size)
     sharding = Sharding(model, optimizer, degree, splits, init, seed)
     forming.select_device(sharding.device)
@@ -95,14 +98,17 @@ def join(
         num_workers=num_workers,
         device=sharding.device,
         tunable=supervised(),
+        accept_data_change=accept_data_change,
     )
     parts = [(part.name, part.units) for part in sharding.parts]
-    cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
+    order = loader.order
+    cursor = Cursor.start(order.length, order.shuffle, seed, global_batch_size, micro_batch_size)
     data_digest = zlib.crc32(repr((cursor, bool(independent_samples), parts)).encode())
-    replica = Replica(sharding, state or {}, cursor)
+    replica = Replica(sharding, state or {}, cursor, loader.streams)
     tunables = ElasticSettings(replica, loader, independent_samples)
     start = runs.describe_start(model, replica.state.optimizers.param_groups)
-    data = dataset_checksum(dataset) if checkpoint_path and not supervised() else ()
+    may_be_rerun = checkpoint_path and not supervised()  # as a notebook's cell is
+    data = dataset_checksum(dataset) if may_be_rerun and not loader.streams else ()
     if folder := runs.begin_run(checkpoint_path, start, data):
         checkpoints = Checkpointer(folder, lambda: rendezvous.session.knobs, accept_data_change)
         checkpoints.hold(launch_rank())  # first: it may wait for a predecessor
@@ -132,7 +138,7 @@ class Run:
         """Offer steps until the job has committed `total`, counted from its very start.
 
         Each step seeds the global random number generators. The loop's end puts them back, and
-        waits for a last checkpoint. So does a `break`.
+        waits for a last checkpoint. So does a `break`, and the end of a stream.
         """
         stop, saver = self._manager.stop, self._manager.saver
         return Steps(lambda: self._steps(total), stop, lambda step: step.committed, saver)
@@ -282,6 +288,15 @@ def _tensor_parallel_degree(asked: int | None) -> int:
             "spec.tensorParallel.size in the TrainingJob"
         )
     return asked or 1
+
+
+def _movable_source(dataset: Any) -> Source:
+    if not (source := Source(dataset)).movable:
+        raise TypeError(
+            f"join() cannot move a {type(dataset).__name__} to another worker: pass a function "
+            "that returns one, as in lambda index, count: stream"
+        )
+    return source
 
 
 def _check_model(model: nn.Module) -> None:

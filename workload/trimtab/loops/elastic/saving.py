@@ -6,6 +6,7 @@ has completed it. Until then the leader is not done, and so the job cannot succe
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 
 from trimtab.checkpoint.manifest import Ending
@@ -15,6 +16,7 @@ from trimtab.loops.elastic.rendezvous import Rendezvous
 from trimtab.loops.elastic.replica import Replica
 from trimtab.loops.elastic.state_sync import ENDINGS, StateSync
 from trimtab.runtime.saving import StateSaver
+from trimtab.state.capture import Capture
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +89,11 @@ class ElasticSaver(StateSaver):
         self._finishing = True
         if self.checkpoints:
             self.checkpoints.wait()
+
+    def _capture(self, rank: int) -> Capture:
+        """Every worker knows the positions of all streams, so rank 0 alone writes them."""
+        capture = super()._capture(rank)
+        return dataclasses.replace(capture, local={}) if rank else capture
 
     def _save_in_group(self, request: int, ending: Ending | None) -> None:
         group = self._rendezvous.group

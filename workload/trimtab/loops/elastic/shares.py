@@ -23,12 +23,16 @@ _FIRST_TRIAL_STEPS, _LAST_TRIAL_STEPS = 32, 1024
 
 
 class Shares:
-    """Replicas take runs of whole micro-batches or, if samples are independent, of samples."""
+    """Replicas take runs of whole micro-batches or, if samples are independent, of samples.
+
+    With streams they take those that they were dealt, whatever their speed.
+    """
 
     def __init__(self, tunables: TunableSettings, degrees: Sequence[float], index: int) -> None:
         """`degrees` are the replicas' effective ones, and `index` is this worker's replica."""
         self.replicas, self.index = len(degrees), index
-        self._tunables, self._degrees = tunables, degrees
+        self._tunables, self.degrees = tunables, degrees
+        self.streams: list[list[int]] | None = None  # of each replica
         self._whole: list[range] | None = None
         self._balance = LoadBalancer(0, [])
 
@@ -36,15 +40,22 @@ class Shares:
         """Divide the next step among the replicas, under the settings that are applied."""
         tunables, total = self._tunables, self._tunables.loader.global_batch_size
         self._whole = None
+        if self.streams is not None:
+            whole = tunables.whole_micro_batches(tunables.applied)
+            by_replica = [[span for index in own for span in whole[index]] for own in self.streams]
+            self._whole = list(itertools.chain(*by_replica))
+            self._balance.shares = list(map(len, by_replica))
+            return
         if not tunables.applied.independent_samples:
             self._whole = list(itertools.chain(*tunables.whole_micro_batches(tunables.applied)))
             total = len(self._whole)
         if total != sum(self._balance.shares):
-            self._balance = LoadBalancer(total, self._degrees)
+            self._balance = LoadBalancer(total, self.degrees)
 
     def observe(self, seconds: Sequence[float] | None) -> None:
         """Take each replica's working time in a committed step, or None for default shares."""
-        self._balance.observe(seconds)
+        if self.streams is None:
+            self._balance.observe(seconds)
 
     @property
     def own(self) -> list[range]:

@@ -11,7 +11,6 @@ import dataclasses
 import gc
 import logging
 import math
-import reprlib
 import time
 import traceback
 from collections.abc import Iterator
@@ -291,11 +290,11 @@ class Step:
         """Return a message that names the rows at fault. Every rank calls it, and gets the same."""
         position, finding = self._cursor.position, ""
         if span := next((span for span, loss in self._losses if not loss.isfinite()), None):
-            rows = reprlib.repr([self._cursor.order.sample(position + each)[0] for each in span])
-            finding = f": the dataset's rows {rows} give such a loss"
+            rows = self._loader.name_samples(position, span)
+            finding = f": {rows} give such a loss"
             if self._loader.is_masked(position, span):
                 finding = (
-                    f": every label is masked in the dataset's rows {rows}, so their mean is 0/0. "
+                    f": every label is masked in {rows}, so their mean is 0/0. "
                     "Give the number of labels as step.backward(loss, weight=...)"
                 )
         cause = next(filter(None, self._member.all_gather_bytes(finding.encode())), b"").decode()

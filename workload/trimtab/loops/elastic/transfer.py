@@ -7,6 +7,7 @@ A receiver gets no tensor-parallel shards here: resharding brings them.
 
 from __future__ import annotations
 
+import pickle
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -33,6 +34,10 @@ def copy_state(
     own = replica.state.capture() if is_holder else None
     first = own.skeleton if own and group.rank == sources[0] else b""
     skeleton = collectives.all_gather_bytes(group, first)[sources[0]]
+    local = b""
+    if replica.state.local:  # every worker keeps all of it
+        first = pickle.dumps(own.local) if own and group.rank == sources[0] else b""
+        local = collectives.all_gather_bytes(group, first)[sources[0]]
     layouts = collectives.all_gather(group, [_layout(own) if own else 0])
     donors = [rank for rank in sources if layouts[rank] == layouts[sources[0]]]
     if own and group.rank in donors:
@@ -50,6 +55,8 @@ def copy_state(
             if filled is not target:
                 target.copy_(filled)
         replica.state.adopt(capture)
+        for each in replica.state.local:
+            each.load(pickle.loads(local))
 
 
 def _replicated(capture: Capture) -> list[Tensor]:

@@ -37,6 +37,8 @@ class Ballot(Vote):
     early: int = 0  # its script is to see the gradients, so all will vote again at the commit
     skip: int = 0  # its script wants no update
     evaluating: int = 0  # it is in `evaluate_sum`, and in no step
+    dry: int = 0  # one of its streams has too few samples for the step after this one
+    news: int = 0  # its streams have moved on far enough to tell the other workers
     balance: int = 0  # rank 0 alone: slow replicas are to get smaller shares
     nonce: int = 0  # rank 0 alone: for the name of the next checkpoint
 
