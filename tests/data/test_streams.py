@@ -206,7 +206,7 @@ class _Ticking:
 
 def test_other_data_is_refused_or_begun_anew():
     (rank := Rank(lambda index, count: itertools.count())).train(3)
-    with pytest.raises(Fatal, match="stream 1 of 2 .* differs within its first 37 samples"):
+    with pytest.raises(Fatal, match=r"stream 1 of 2 .* differs within its first 37 samples"):
         Rank(other := lambda index, count: itertools.count(5), rank.save())
     with pytest.raises(Fatal, match="differs within its first 111 samples"):
         Rank(lambda index, count: range(100), rank.save())

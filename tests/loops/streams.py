@@ -12,8 +12,7 @@ from trimtab.data import generators, sampler
 
 def build():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(streams.LENGTH, 6), nn.Tanh(), nn.Linear(6, 2)).double()
-    return model
+    return nn.Sequential(nn.Linear(streams.LENGTH, 6), nn.Tanh(), nn.Linear(6, 2)).double()
 
 
 def optimizer_of(model):
@@ -46,7 +45,7 @@ def plain(stream, count, batch_size, micro_batch_size, steps=None, weigh=len):
     for step in itertools.count():
         parts = [list(itertools.islice(*each)) for each in zip(iterators, shares, strict=True)]
         if step == steps or list(map(len, parts)) != shares:
-            return model.state_dict(), step
+            break
         batches = [
             collate(part[span.start : span.stop])
             for part in parts
@@ -56,6 +55,7 @@ def plain(stream, count, batch_size, micro_batch_size, steps=None, weigh=len):
         for batch in filter(weigh, batches):
             (loss_of(model, batch) * weigh(batch) / sum(map(weigh, batches))).backward()
         optimizer.step()
+    return model.state_dict(), step
 
 
 def assert_same(weights, expected):

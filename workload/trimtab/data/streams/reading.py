@@ -14,7 +14,6 @@ import contextlib
 import logging
 import pickle
 import time
-import zlib
 from collections.abc import Generator, Iterator
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -156,7 +155,9 @@ def _resume(source: Source, request: Request) -> Generator[None, None, tuple[_Re
         _report_change(request, f"ends after {reached.samples} samples")
     if position.samples:
         seconds = time.monotonic() - began
-        log.info("Stream %d is at sample %d, after %.1f s", request.stream, position.samples, seconds)
+        log.info(
+            "Stream %d is at sample %d, after %.1f s", request.stream, position.samples, seconds
+        )
     return reading, position._replace(last=reached)
 
 
