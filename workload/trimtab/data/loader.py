@@ -4,6 +4,7 @@ The training loops make one for the script's dataset, and tuning resizes it betw
 """
 
 import operator
+import pickle
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -143,6 +144,14 @@ class Loader:
             return f"samples {numbers[0]} to {numbers[-1]} of stream {index}"
         rows = [self.order.sample(position + each)[0] for each in span]
         return f"the dataset's rows {reprlib.repr(rows)}"
+
+    def encode(self, position: int, span: range) -> bytes:
+        """Return a micro-batch for a rank that cannot read it, since it lacks the stream."""
+        return pickle.dumps(self._provider.get(_shifted(span, position), ()))
+
+    def decode(self, data: bytes) -> Any:
+        """Return that micro-batch, on this rank's device."""
+        return self._device_mover.move(pickle.loads(data))
 
     def is_masked(self, position: int, span: range) -> bool:
         """Return whether that micro-batch has labels, and every one of them is masked."""

@@ -33,10 +33,12 @@ class Capabilities:
     def level(self) -> Level:
         if self.regroups:
             return Level.ELASTIC
-        return Level.MANAGED if self.resizes else Level.SCRIPT
+        return Level.MANAGED if self.resizes or self.saves_on_request else Level.SCRIPT
 
 
 MANAGED_LOOP = Capabilities(shows_steps=True, saves_on_request=True, resizes=True)
+# With a stream that only its own rank can open.
+FIXED_SIZE_LOOP = Capabilities(shows_steps=True, saves_on_request=True)
 ELASTIC_LOOP = Capabilities(
     shows_steps=True, saves_on_request=True, resizes=True, regroups=True, times_backward=True
 )

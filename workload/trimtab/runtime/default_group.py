@@ -18,7 +18,7 @@ from trimtab.checkpoint.folder import CheckpointError, Refused
 from trimtab.checkpoint.markers import Markers
 from trimtab.data import sampler
 from trimtab.protocol import Plan
-from trimtab.runtime.step_boundary import Vote
+from trimtab.runtime.step_boundary import Own
 from trimtab.state import drift, skeletons
 from trimtab.state.capture import Skeleton
 from trimtab.state.training_state import TrainingState
@@ -48,7 +48,7 @@ class DefaultGroup:
         """Return rank 0's value. It goes as JSON, since torch's object collectives need NumPy."""
         return json.loads(self.gather(b"" if self.rank else json.dumps(value).encode())[0])
 
-    def all_reduce_vote(self, vote: Vote) -> Vote:
+    def all_reduce_vote(self, vote: Own) -> Own:
         """Return the sums of all ranks' votes."""
         return vote.unflatten(iter(self.all_reduce(vote.flatten())))
 

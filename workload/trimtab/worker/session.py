@@ -204,7 +204,10 @@ def open_session(capabilities: Capabilities, first: Callable[[], Session] | None
     if not supervised():
         return Session(capabilities)
     if _opened.keys() - {capabilities}:
-        raise Fatal("in a job, all of a script's runs must use join(), or all manage()")
+        raise Fatal(
+            "in a job, all of a script's runs must use join(), or all manage(). If one passes "
+            "manage() its rank's own iterable, all must"
+        )
     if capabilities not in _opened:
         _opened[capabilities] = first() if first else Session(capabilities)
     _opened[capabilities].saves = lambda: None  # an earlier run's

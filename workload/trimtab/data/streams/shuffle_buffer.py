@@ -33,7 +33,7 @@ def _replace_shuffles(stage: Any) -> None:
     if type(stage).__name__ == "BufferShuffledExamplesIterable" and (exact := _exact_class()):
         stage.__class__ = exact
     sources = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    for source in sources or getattr(stage, "ex_iterables", ()):
+    for source in sources or getattr(stage, "ex_iterables", []):
         _replace_shuffles(source)
 
 

@@ -18,6 +18,7 @@ from trimtab.data import generators, sampler
 from trimtab.errors import Fatal
 from trimtab.runtime.default_group import DefaultGroup
 from trimtab.runtime.settings import AgreedSettings, TunableSettings
+from trimtab.worker.watchdog import Watchdog
 
 _STAGE_STRIDE = 0x9E3779B97F4A7C15  # between pipeline stages' seeds; it changes both halves
 
@@ -48,6 +49,9 @@ class Feed:
             tunables.keep_micro_batches()
             self._require_equal_sizes()
 
+    def begin_loop(self, watchdog: Watchdog) -> None:
+        """Get ready for a loop that has steps to take. Every rank calls it."""
+
     def plan(self, agreed: AgreedSettings) -> list[Pass]:
         """Return the passes of a step under those settings."""
         tunables, replicas = self.tunables, self.layout.replicas
@@ -72,6 +76,15 @@ class Feed:
         """Return the current step's micro-batches for those spans."""
         return self.loader.read(self._state.cursor.position, spans)
 
+    def stand_ins(self, weights: list[list[float]]) -> tuple[range, Iterator[Any]]:
+        """Return a span that has weight, and its micro-batch as often as it is asked for.
+
+        It runs in the place of those that have none. Every rank calls it, with all the weights.
+        """
+        replica, index = find_heaviest(weights)
+        span = self.spans(replica)[index]
+        return span, self._repeat(span)
+
     def seed(self, span: range, lead: range) -> None:
         """Seed the generators for a micro-batch. Those common to all ranks follow `lead`."""
         order, step = self._state.cursor.order, self._state.step
@@ -82,6 +95,10 @@ class Feed:
         generators.seed(own, self.loader.device)
         generators.seed(common, only=self._common)
 
+    def _repeat(self, span: range) -> Iterator[Any]:
+        while True:
+            yield from self.load([span])
+
     def _require_equal_sizes(self) -> None:
         if len(sizes := {len(span) for each in self.passes for span in each.spans}) > 1:
             cursor = self._state.cursor
@@ -90,6 +107,12 @@ class Feed:
                 f"{max(sizes)} samples: make global_batch_size a multiple of micro_batch_size "
                 f"times {cursor.replicas}, the number of replicas at the job's full size"
             )
+
+
+def find_heaviest(weights: list[list[float]]) -> tuple[int, int]:
+    """Return the replica and the pass of the micro-batch that has the most weight."""
+    replica = max(range(len(weights)), key=lambda each: max(weights[each]))
+    return replica, weights[replica].index(max(weights[replica]))
 
 
 def deal_whole(micro_batches: list[list[range]], replicas: int, in_lockstep: bool) -> list[Pass]:

@@ -22,15 +22,17 @@ from trimtab.data import generators
 from trimtab.data.cursor import Cursor
 from trimtab.data.fetch import dataset_checksum
 from trimtab.data.loader import Loader
+from trimtab.data.streams.source import Source, is_stream
 from trimtab.loops.managed.feed import Feed, Pass
 from trimtab.loops.managed.hooks import ForwardTimer, NoiseProbe
 from trimtab.loops.managed.pipeline import LossCheck
 from trimtab.loops.managed.saving import ManagedSaver
 from trimtab.loops.managed.step import Instruments, ManagedStep
+from trimtab.loops.managed.streams import StreamFeed, keep_positions
 from trimtab.profiling.flops import FlopCounter, multiplied_weights
 from trimtab.profiling.profiler import Profiler
 from trimtab.profiling.timers import StepActivity
-from trimtab.protocol.capabilities import MANAGED_LOOP
+from trimtab.protocol.capabilities import FIXED_SIZE_LOOP, MANAGED_LOOP
 from trimtab.protocol.tuning import Profile
 from trimtab.runtime import steps
 from trimtab.runtime.default_group import DefaultGroup, compute_device, planned_world_size
@@ -50,6 +52,11 @@ from trimtab.worker.watchdog import WatchdogPhase
 _MAX_UNSAVED_SECONDS = 300.0  # that a job with no checkpoints may risk on a larger micro-batch
 
 
+@dataclasses.dataclass
+class _Vote(Vote):
+    dry: int = 0  # one of the rank's streams has too few samples for the next step
+
+
 def manage(
     model: nn.Module | Sequence[nn.Module],
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
@@ -58,7 +65,7 @@ def manage(
     global_batch_size: int,
     state: Mapping[str, Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
     seed: int = 0,
     micro_batch_size: int | None = None,
     num_workers: int = 0,
@@ -69,10 +76,13 @@ def manage(
 ) -> ManagedRun:
     """Hand data loading and checkpoints to Trimtab, and load the newest. Every rank calls it.
 
-    `model` is already under DDP or FSDP2, and `dataset` is map-style. `state` holds whatever else
-    has a `state_dict`. A TrainingJob's `checkpoint.path` wins over `checkpoint_path`. Without
-    `accept_data_change`, it refuses to resume once the dataset's length, `seed` or `shuffle` has
-    changed.
+    `model` is already under DDP or FSDP2. `state` holds whatever else has a `state_dict`. A
+    TrainingJob's `checkpoint.path` wins over `checkpoint_path`.
+
+    `dataset` is map-style, and then shuffled by default, or a function that returns stream `index`
+    of `count`. It may also be this replica's own iterable, and the job then keeps its size. Without
+    `accept_data_change`, it refuses to resume once the dataset's length, a stream's samples, `seed`
+    or `shuffle` has changed.
 
     With tensor or pipeline parallelism, `data_parallel_mesh` is the part of the mesh over which
     gradients are averaged. In a pipeline, `model` is a list of this rank's parts, and a value in
@@ -87,8 +97,10 @@ def manage(
     peers = DefaultGroup(device)
     layout = find_layout(model, Optimizers(optimizer), data_parallel_mesh, peers)
     model = nn.ModuleList(parts) if layout.pipelined else parts[0]
+    source = Source(dataset) if is_stream(dataset) else None
+    fixed_size = bool(source and not source.movable)
     loader = Loader(
-        dataset,
+        source or dataset,
         global_batch_size,
         collate_fn=collate_fn,
         shuffle=shuffle,
@@ -96,18 +108,22 @@ def manage(
         num_workers=num_workers,
         device=device,
         tunable=supervised(),
+        accept_data_change=accept_data_change,
     )
-    cursor = Cursor.start(len(dataset), shuffle, seed, global_batch_size, micro_batch_size)
+    order = loader.order
+    cursor = Cursor.start(order.length, order.shuffle, seed, global_batch_size, micro_batch_size)
     extras = {k: PerPart(v) if isinstance(v, list) else v for k, v in (state or {}).items()}
     training_state = TrainingState(parts, optimizer, extras, cursor=cursor, layout=layout)
-    session = open_session(MANAGED_LOOP)
+    if loader.streams:
+        keep_positions(loader.streams, training_state)
+    session = open_session(FIXED_SIZE_LOOP if fixed_size else MANAGED_LOOP)
     start = runs.describe_start(model, training_state.optimizers.param_groups)
     may_be_rerun = checkpoint_path and not supervised()  # as a notebook's cell is
-    data = dataset_checksum(dataset) if may_be_rerun and peers.rank == 0 else ()
+    data = dataset_checksum(dataset) if may_be_rerun and not source and peers.rank == 0 else ()
     # Rank 0's, since a shard may look alike in two runs that differ.
     start, data = peers.broadcast([zlib.crc32(repr(start).encode()), data])
     folder = runs.begin_run(checkpoint_path, start, data)
-    if not peers.all_equal(repr((cursor, bool(independent_samples), bool(folder)))):
+    if not peers.all_equal(repr((cursor, fixed_size, bool(independent_samples), bool(folder)))):
         raise ValueError(
             "all ranks must pass manage() the same dataset, global_batch_size, shuffle, seed, "
             "micro_batch_size, independent_samples and checkpoint_path"
@@ -117,7 +133,8 @@ def manage(
         checkpoints = Checkpointer(folder, lambda: session.knobs, accept_data_change)
     session.update_report(leader=peers.rank == 0)
     session.wait_for_first_plan()
-    full_size = planned_world_size(session.plan) // layout.width or layout.replicas
+    planned = 0 if fixed_size else planned_world_size(session.plan)
+    full_size = planned // layout.width or layout.replicas
     training_state.cursor = dataclasses.replace(cursor, replicas=peers.broadcast(full_size))
     tunables = TunableSettings(model, loader, training_state, independent_samples)
     return ManagedRun(model, tunables, ManagedSaver(checkpoints, training_state, peers, session))
@@ -162,7 +179,8 @@ class ManagedRun:
             runner.after_script(self._after_script)
         peers.share_extras(state)
         self._replay = ReplayGuard(state)
-        self._feed = Feed(peers, tunables)
+        streams = loader.streams
+        self._feed = StreamFeed(peers, tunables, streams) if streams else Feed(peers, tunables)
         self._watchdog.enter(WatchdogPhase.START)
         session.step = state.step
         session.update_report()
@@ -176,8 +194,8 @@ class ManagedRun:
         """Offer steps until the job has done `total`, counted from its very start.
 
         A step counts once the loop's body has ended, or at a `break` after the optimizer's step.
-        The loop ends with a checkpoint, also at a `break`. On SIGTERM this saves, and exits
-        with 143.
+        The loop ends with a checkpoint, also at a `break` or at the end of a stream. On SIGTERM
+        this saves, and exits with 143.
         Each step seeds the global random number generators. The loop's end puts them back.
         """
         return steps.Steps(lambda: self._steps(total), self._stop, self._is_done, self._saver)
@@ -199,6 +217,8 @@ class ManagedRun:
         self._saver.begin_loop(total, self._peers.rank)
         if self._stopped:
             total, self._stopped = state.step, False
+        if state.step < total:
+            feed.begin_loop(self._watchdog)
         try:
             while self._agree_to_go_on(last=state.step >= total):
                 self._apply_settings(first=step is None)
@@ -226,16 +246,20 @@ class ManagedRun:
 
     def _agree_to_go_on(self, last: bool) -> bool:
         """Vote, save and exit as agreed. Return whether a step follows. Every rank calls it."""
-        peers, saver = self._peers, self._saver
+        peers, saver, loader = self._peers, self._saver, self._feed.loader
+        dry = not (last or self._has_samples())
         self._watchdog.enter(WatchdogPhase.BETWEEN, waiting=True)
         fingerprint = take_fingerprint(self._state, peers.world)
-        vote = Vote(fingerprint=fingerprint.terms()) if fingerprint else Vote()
+        vote = _Vote(fingerprint=fingerprint.terms(), dry=dry) if fingerprint else _Vote(dry=dry)
         self._profiler.enter(StepActivity.COMMUNICATION)
         sums = self._boundary.agree(peers.all_reduce_vote, vote, peers.rank)
         if sums.is_split(peers.world):
             raise self._left_alone(sums)
         if fingerprint and not sums.leaving:
             fingerprint.compare(sums.fingerprint, peers.rank, peers.world, peers.gather)
+        if sums.dry and loader.streams:
+            loader.streams.report_end(self._state.step)
+            last = True
         # Only a restart cures a lack of memory in the script's own loop, so it must lose nothing.
         flush = last or bool(sums.terminated) or self._is_about_to_grow()
         saver.ending = "total" if last else None
@@ -246,6 +270,12 @@ class ManagedRun:
             raise SystemExit(SIGTERM_EXIT_CODE)
         self._profiler.enter(StepActivity.OTHER)
         return not last
+
+    def _has_samples(self) -> bool:
+        """Whether the streams, if any, have the next step. They are read while the device works."""
+        if self._feed.loader.streams:
+            self._profiler.enter(StepActivity.DATA)
+        return self._feed.loader.has_samples(steps=1)
 
     def _is_about_to_grow(self) -> bool:
         """Whether the next step's micro-batches are larger than any that have run."""
@@ -298,7 +328,7 @@ class ManagedRun:
             return
         if kind is ExitKind.EXIT and terminated:  # by a signal handler, anywhere in a step
             return
-        vote = Vote(leaving=True, breaking=kind is ExitKind.BREAK, terminated=terminated)
+        vote = _Vote(leaving=True, breaking=kind is ExitKind.BREAK, terminated=terminated)
         vote.proposal = self._tunables.propose(None)
         try:
             with self._watchdog.during(waiting=True):

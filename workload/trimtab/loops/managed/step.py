@@ -82,6 +82,7 @@ class ManagedStep:
             pairs = zip(sizes[layout.replica], loaded, strict=True)
             counts = (size and weigh(each) for size, each in pairs)
             batches, weights = iter(loaded), self._gather(counts, len(spans))
+            stand_in, stand_ins = feed.stand_ins(weights)
         total, own = sum(map(sum, weights)), weights[layout.replica]
         no_sync = getattr(self._model, "no_sync", None)
         self._noise.begin(self.number, self._profiler.step_seconds, own, total)
@@ -89,7 +90,7 @@ class ManagedStep:
             self._profiler.enter(StepActivity.DATA)
             batch = next(batches)
             if weigh and not weight:
-                [batch] = feed.load([span := self._heaviest(weights)])
+                span, batch = stand_in, next(stand_ins)
             feed.seed(span, feed.passes[index].lead)
             self._factor, self._weight = weight * layout.replicas / (total or 1), weight
             self._first, self._last = index == 0, index == len(own) - 1
@@ -149,10 +150,6 @@ class ManagedStep:
             if not 0 <= weight < math.inf:
                 raise ValueError(f"a weight must be a finite number, 0 or more, not {weight}")
         return [table[start : start + count] for start in range(0, len(table), count)]
-
-    def _heaviest(self, weights: list[list[float]]) -> range:
-        replica = max(range(len(weights)), key=lambda each: max(weights[each]))
-        return self._feed.spans(replica)[weights[replica].index(max(weights[replica]))]
 
 
 def _own_part(loss: Tensor) -> Tensor:
