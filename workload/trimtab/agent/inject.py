@@ -9,8 +9,8 @@ from pathlib import Path
 def inject(folder: Path) -> None:
     """Copy the package, and NVIDIA's Python binding if it is installed, into `folder`."""
     package = Path(__file__).parent.parent
-    ignore = shutil.ignore_patterns("__pycache__")  # the image's Python may be another version
-    shutil.copytree(package, folder / "trimtab", ignore=ignore, dirs_exist_ok=True)
+    # With its bytecode, which the copied mtimes keep valid, and another Python version ignores.
+    shutil.copytree(package, folder / "trimtab", dirs_exist_ok=True)
     # Where only the process that reads the GPUs looks, and only if the image has no copy.
     if (binding := importlib.util.find_spec("pynvml")) and binding.origin:
         bundled = folder / "trimtab/agent/metrics/bundled"

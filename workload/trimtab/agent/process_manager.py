@@ -102,7 +102,8 @@ class ProcessManager:
         A launcher that is stopped would never become ready, so it is replaced.
         """
         if self.attempt:
-            self.attempt.inspect(processes.descendants())
+            tree = processes.descendants()
+            self.attempt.inspect([each for each in tree if each.name != ipc.TEMPLATE_NAME])
             if self._spawner and (ranks := tuple(self.attempt.lingering.ranks)):
                 self._spawner.write(encode(ipc.IgnoreExitCodes(ranks)))
             return
@@ -270,10 +271,14 @@ async def _kill_descendants(timeout: float, spare: Collection[int] = ()) -> bool
     """Kill until no descendant is left, which also catches those forked meanwhile.
 
     Return False if some survive for `timeout` seconds. The PIDs in `spare` are left alone, unless
-    they are stopped.
+    they are stopped, and so are their templates.
     """
+
+    def is_spared(process: processes.Process) -> bool:
+        return process.pid in spare or (bool(spare) and process.name == ipc.TEMPLATE_NAME)
+
     deadline, pause = time.monotonic() + timeout, 0.005
-    while alive := [p for p in processes.descendants() if p.stopped or p.pid not in spare]:
+    while alive := [p for p in processes.descendants() if p.stopped or not is_spared(p)]:
         if time.monotonic() > deadline:
             return False
         for process in alive:

@@ -6,13 +6,13 @@ would lock them out of the GPU.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import importlib
 import importlib.machinery
 import os
 import sys
 
+from trimtab.launcher import observe
 from trimtab.worker.runner import search_folder
 
 # Beside torch itself, what building an optimizer, DDP or FSDP and loading a checkpoint pull in.
@@ -38,7 +38,9 @@ def warm_up(arguments: tuple[str, ...]) -> str | None:
     finally:
         if collects:
             gc.enable()
-    return _open_gpu() or _shadowed_module(search_folder(arguments))
+    if gpu := observe.open_gpu():
+        return f"importing torch opened {gpu}"
+    return _shadowed_module(search_folder(arguments))
 
 
 def reseed() -> None:
@@ -46,16 +48,6 @@ def reseed() -> None:
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-
-
-def _open_gpu() -> str | None:
-    """Return a reason to start cold if a GPU's device file is open."""
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            target = os.readlink(f"/proc/self/fd/{descriptor}")
-            if target.startswith(("/dev/nvidia", "/dev/kfd")):
-                return f"importing torch opened {target}"
-    return None
 
 
 def _shadowed_module(folder: str | None) -> str | None:

@@ -17,12 +17,14 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from trimtab.launcher import forkserver, store
+from trimtab.launcher import forkserver, preloader, store
+from trimtab.launcher.imports import Context
 from trimtab.launcher.logs import MarkedStream
+from trimtab.launcher.preloader import Preloader, Worker
 from trimtab.pod import environment, hook_files, ipc, processes
 from trimtab.pod.command import BOOT, LOCAL_RANK_MACRO, Program
 from trimtab.protocol import Plan, decode, encode
@@ -60,6 +62,11 @@ class Launcher:
         self._selector = selectors.PollSelector()  # an epoll set would be shared with forks
         self._selector.register(self._agent, selectors.EVENT_READ)
         self._selector.register(self._wakeup[0], selectors.EVENT_READ)
+        self._preloader: Preloader | None = None
+        if warm and not program.nested:  # which would not live to see a restart
+            self._preloader = Preloader(
+                program, lambda: self._fork(ipc.TEMPLATE_NAME), self._become_worker
+            )
 
     def run(self) -> int:
         """Serve until the agent is gone or a nested call is over, and return the exit code."""
@@ -68,13 +75,15 @@ class Launcher:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         self._send(ipc.LauncherReady(self._program))
         while not self._nested_call_is_over():
-            for key, _ in self._selector.select():
+            for key, _ in self._selector.select(self._preloader and preloader.POLL_SECONDS):
                 if isinstance(key.fileobj, MarkedStream):
                     self._copy(key.fileobj)
                 elif key.fileobj is not self._agent:
                     self._reap()
                 elif not self._read_messages():
                     return self._kill_workers()
+            if self._preloader:
+                self._preloader.poll()
         if self._terminated:
             return 128 + signal.SIGTERM
         if self._hosts_store and not self._plan.group:
@@ -143,7 +152,7 @@ class Launcher:
 
     def _spawn_store(self) -> None:
         with store.listen(self._plan) as listener:
-            if pid := self._fork("store"):
+            if pid := self._fork("python store"):
                 self._stores[pid] = self._plan.number
                 return
             try:
@@ -155,13 +164,17 @@ class Launcher:
     def _spawn(self, mark: str, variables: dict[str, str], arguments: Sequence[str]) -> int:
         """Start a worker or a wrapper, with its output piped through here, and return its PID."""
         pipes = {1: os.pipe(), 2: os.pipe()}
-        if not (pid := self._fork(mark)):
+        worker, pid = Worker(mark, variables, arguments), None
+        if self._preloader:
+            record = self._preloader.new_record(variables["LOCAL_RANK"])
+            worker = dataclasses.replace(worker, record=record)
+            pid = self._preloader.spawn(worker, pipes[1][1], pipes[2][1])
+        if not (pid := pid or self._fork(f"python {mark}")):
             for target, (reader, writer) in pipes.items():
                 os.dup2(writer, target)
                 os.close(reader)
                 os.close(writer)
-            os.environ.update(variables | hook_files.search_paths(self._program.wrapper))
-            self._become_worker(arguments)
+            self._become_worker(worker)
         streams = []
         for target, (reader, writer) in pipes.items():
             os.close(writer)
@@ -179,21 +192,39 @@ class Launcher:
             return pid
         os.setsid()
         processes.die_with_parent(signal.SIGKILL)
-        processes.set_name(f"python {name}")
+        processes.set_name(name)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._agent.close()
+        if self._preloader:
+            self._preloader.close()
         for descriptor in (*self._wakeup, *(stream.fileno() for stream in self._streams())):
             os.close(descriptor)
         return 0
 
-    def _become_worker(self, arguments: Sequence[str]) -> NoReturn:
+    def _become_worker(self, worker: Worker) -> NoReturn:
         """In a fork: run the program in place if the launcher is warm, or else exec it."""
-        if self._warm:
-            forkserver.reseed()
-            runner.run_worker(arguments)  # its SystemExit passes through `run`, and ends Python
+        os.environ.update(worker.variables | hook_files.search_paths(self._program.wrapper))
+        if not self._warm:
+            self._exec(worker.arguments)
+        forkserver.reseed()
+        if self._preloader:
+            self._preloader.replay.start(worker.record, self._way_back(worker))
+        runner.run_worker(worker.arguments)  # its SystemExit passes through `run`, and ends Python
+
+    def _way_back(self, worker: Worker) -> Callable[[], NoReturn]:
+        """Return a function that starts this worker over, cold, whatever its script has changed."""
+        context = Context.current(())
+
+        def start_over() -> NoReturn:
+            context.enter({})
+            self._exec(worker.arguments)
+
+        return start_over
+
+    def _exec(self, arguments: Sequence[str]) -> NoReturn:
         if interpreter := self._program.interpreter:
             arguments = [*interpreter, "-u", BOOT, "worker", *arguments]
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -230,6 +261,8 @@ class Launcher:
                 self._send(ipc.ChildExited(child.plan, pid, code, child.stderr.tail, stdout))
             elif (plan := self._stores.pop(pid, None)) is not None and code:
                 self._send(ipc.StoreDied(plan, code))
+            elif self._preloader:
+                self._preloader.reaped(pid)
 
     def _send(self, message: object) -> None:
         try:

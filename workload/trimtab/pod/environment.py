@@ -9,9 +9,9 @@ import json
 import os
 from collections.abc import Mapping
 
-from trimtab.pod import ipc, wrapper_text
+from trimtab.pod import compile_caches, ipc, wrapper_text
 from trimtab.pod.command import Program
-from trimtab.protocol import CONFIG_VARIABLE, AgentConfig, decode
+from trimtab.protocol import CONFIG_VARIABLE, AgentConfig, Plan, decode
 
 
 def read_config() -> AgentConfig:
@@ -30,6 +30,7 @@ def for_launcher(program: Program, variables: Mapping[str, str]) -> dict[str, st
     torch reads these as it is imported, which a warm launcher does before it has workers.
     """
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1"}
+    defaults |= compile_caches.defaults(variables)
     if program.processes > 1 and not program.wrapper:
         defaults["OMP_NUM_THREADS"] = "1"
     own = ipc.WRAPPER_VARIABLE, ipc.FIRST_WORKER_VARIABLE, ipc.RANK_VARIABLE
@@ -63,6 +64,12 @@ def for_worker(
         nodes = {"CROSS_RANK": start.node_rank, "CROSS_SIZE": len(start.plan.pods)}
         values |= nodes | {"LOCAL_SIZE": program.processes}
     return {name: str(value) for name, value in values.items()}
+
+
+def per_worker(program: Program) -> dict[str, str]:
+    """Return an example of each variable that may differ between workers, or between attempts."""
+    example = for_worker(program, ipc.StartWorkers(Plan(0), 0), 0, hosted_store=True)
+    return example | dict.fromkeys((ipc.LATE_VARIABLE, ipc.FIXED_VARIABLE, ipc.RANK_VARIABLE), "")
 
 
 def for_wrapper(program: Program, start: ipc.StartWorkers) -> dict[str, str]:

@@ -27,6 +27,8 @@ FIRST_WORKER_VARIABLE = "TRIMTAB_FIRST_WORKER"  # its variables, as JSON; see `w
 STORE_VARIABLE = "TRIMTAB_STORE"  # HOST:PORT of the store that a launcher hosts
 SPAWN_VARIABLE = "TRIMTAB_SPAWN"  # during `mp.spawn`: its caller, its earlier calls, its processes
 FIXED_VARIABLE = "TRIMTAB_FIXED"  # for a worker that cannot be started again on its own
+TEMPORARY_VARIABLE = "TRIMTAB_TMPDIR"  # the pod's temporary folder, which a wrapper may change
+TEMPLATE_NAME = "trimtab-imports"  # of the launcher's forks that belong to no attempt
 ACTIVITY_SECONDS = 0.25  # the least between one sender's `Activity` messages
 _READ_SECONDS = 2.0
 
