@@ -77,6 +77,9 @@ class Preloader:
 
     def new_record(self, local_rank: str) -> str:
         """Return the path at which a worker that is about to start records its imports."""
+        if self._building and not self._records:  # the first start needs the cores more
+            self._building.end()
+            self._building = None
         if old := self._records.get(local_rank):
             old.close()
         self._records[local_rank] = SharedFile()
