@@ -11,7 +11,7 @@ from tests.chaos.soak import Record, Soak
 
 LONG = "CHAOS_SEED" in os.environ
 SEED = int(os.environ.get("CHAOS_SEED", 85))
-JOBS = [int(each) for each in os.environ.get("CHAOS_JOBS", "0 1 2 3" if LONG else "0").split()]
+JOBS = [int(each) for each in os.environ.get("CHAOS_JOBS", "0 1 2 3 4" if LONG else "0").split()]
 ROUNDS = 3 if LONG else 1
 
 

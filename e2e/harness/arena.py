@@ -37,15 +37,19 @@ def kinds(cluster):
     return _ANYWHERE + (_IN_THE_LAB if cluster.provider == "lab" else ())
 
 
+def copy_scripts(folder):
+    for package in ("chaos", "loops/elastic", "loops/managed"):
+        shutil.copytree(_TESTS / package, folder / "tests" / package)
+    shutil.copy(_TESTS / "__init__.py", folder / "tests")
+
+
 class Arena:
     crawl_seconds = 4
 
     def __init__(self, namespace, operator, trial):
         self._namespace, self._cluster, self._operator = namespace, namespace.cluster, operator
         self.folder, self._board = namespace.shared, Board(namespace.shared)
-        for package in ("chaos", "loops/elastic"):
-            shutil.copytree(_TESTS / package, self.folder / "tests" / package)
-        shutil.copy(_TESTS / "__init__.py", self.folder / "tests")
+        copy_scripts(self.folder)
         soak.prepare(self.folder)
         template = namespace.pod_template(*trial.command, env={"OMP_NUM_THREADS": "1"})
         template["spec"]["terminationGracePeriodSeconds"] = 10

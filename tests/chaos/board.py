@@ -28,7 +28,7 @@ class Board:
 
     def set_pace(self, horizon, crawl_seconds):
         """Steps from `horizon` on are slow, so that a job lasts for as long as its faults do."""
-        self._publish("pace", [horizon, crawl_seconds])
+        self.publish("pace", [horizon, crawl_seconds])
 
     def set_trap(self, point):
         """The next worker to reach the point waits there."""
@@ -60,11 +60,11 @@ class Board:
             (self.folder / f"trap-{point}").unlink()
         except FileNotFoundError:
             return
-        self._publish(f"caught-{point}", me := [os.environ[protocol.POD_VARIABLE], os.getpid()])
+        self.publish(f"caught-{point}", me := [os.environ[protocol.POD_VARIABLE], os.getpid()])
         deadline = time.monotonic() + _HOLD_SECONDS
         while self.caught(point) == me and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _publish(self, name, value):
+    def publish(self, name, value):
         (draft := self.folder / f"{name}.{os.getpid()}").write_text(json.dumps(value))
         draft.replace(self.folder / name)

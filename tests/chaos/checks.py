@@ -4,14 +4,12 @@ import collections
 
 import torch
 
-from tests.chaos import training
-
 TOLERANCE = 1e-9
 
 
-def check_result(board, steps):
-    """Returns the weights' greatest distance from one plain process's."""
-    result, (weights, samples) = torch.load(board.folder / "result.pt"), training.alone(steps)
+def check_result(board, weights, samples):
+    """Given one plain process's weights and samples, returns the weights' greatest distance."""
+    result = torch.load(board.folder / "result.pt")
     check_samples(result["trail"], board.journal("samples"), samples)
     return check_weights(result["weights"], weights)
 

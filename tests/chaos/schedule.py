@@ -7,7 +7,7 @@ import random
 
 STEPS_PER_ROUND = 12
 FOREVER = math.inf
-LEVELS = "elastic", "tensor-parallel", "managed", "script"
+LEVELS = "elastic", "tensor-parallel", "managed", "script", "sharded"
 
 # When a fault strikes: at a point in a worker's code, or at one of these.
 ANY_TIME, WITH_THE_LAST, NEW_PLAN = "any time", "with the last", "new plan"
@@ -17,13 +17,15 @@ _STEP = "forward", "backward", "update"
 _TRAINING = {
     "elastic": (*_STEP, "reduce", "vote", "tally"),
     "tensor-parallel": (*_STEP, "reduce", "vote", "tally"),
-    "managed": _STEP,
+    "managed": (*_STEP, "mirror"),
+    "sharded": (*_STEP, "mirror"),
     "script": _STEP,
 }
 _RECOVERY = {
     "elastic": ("form", "mesh", "receive", "donate", "start"),
     "tensor-parallel": ("form", "mesh", "receive", "donate", "start", "trade", "grow"),
-    "managed": ("start", "load"),
+    "managed": ("start", "load", "fetch"),
+    "sharded": ("start", "load", "fetch"),
     "script": ("start", "load"),
 }
 RECOVERING = {NEW_PLAN, *itertools.chain(*_RECOVERY.values())}
@@ -76,7 +78,8 @@ class Trial:
     @property
     def command(self):
         loop = "elastic" if self.level == "tensor-parallel" else self.level
-        script = ["-m", "tests.chaos.train", loop, str(self.steps), str(self.loader_workers)]
+        module = ["tests.chaos.train_sharded"] if loop == "sharded" else ["tests.chaos.train", loop]
+        script = ["-m", *module, str(self.steps), str(self.loader_workers)]
         if not self.wrapped:
             return ["python", *script]
         processes = self.spec["processesPerNode"]
@@ -108,13 +111,14 @@ def _deck(dice, kinds):
 
 
 def _spec(dice, level):
-    nodes, processes = dice.choice([(2, 2), (3, 1) if level == "elastic" else (2, 1)])
+    other = {"elastic": (3, 1), "sharded": (4, 1)}.get(level, (2, 1))
+    nodes, processes = dice.choice([(2, 2), other])
     spec = {"nodes": nodes, "processesPerNode": processes, "spares": int(dice.random() < 0.25)}
     if level == "tensor-parallel":
         width = dice.choice([2, 2, 3])
         spec |= {"processesPerNode": width, "tensorParallel": {"size": width, "minSize": width - 1}}
     if level != "script" and dice.random() < 0.7:
-        spec["minNodes"] = nodes - 1
+        spec["minNodes"] = nodes // 2 if level == "sharded" else nodes - 1  # 3 pods fit no mesh
     return spec
 
 

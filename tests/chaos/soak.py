@@ -13,7 +13,7 @@ import contextlib
 import itertools
 import time
 
-from tests.chaos import checks, schedule
+from tests.chaos import checks, schedule, train_sharded, training
 from tests.chaos.board import Board
 from tests.chaos.schedule import ANY_TIME, FOREVER, NEW_PLAN, STEPS_PER_ROUND, WITH_THE_LAST
 
@@ -92,7 +92,10 @@ class Soak:
             self._finish()
         finally:
             self._undo(FOREVER)
-        distance = checks.check_result(self._board, self._trial.steps)
+        alone = train_sharded.alone if self._trial.level == "sharded" else training.alone
+        distance = checks.check_result(self._board, *alone(self._trial.steps))
+        if resumes := self._status.get("snapshots", {}).get("resumes"):
+            self._record.say(f"  resumes from memory: {resumes}")
         self._record.distance = max(self._record.distance, distance)
 
     def _play(self, faults):

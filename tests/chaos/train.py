@@ -33,6 +33,7 @@ class Trainee:
         self.samples = []
         reach, layer = self.board.reach, self.model.layers[1]
         faults.mark_points(reach)
+        training.mark_snapshots(reach)
         layer.register_forward_hook(lambda *_: reach("forward"))
         layer.weight.register_hook(lambda _: reach("backward"))
         self.optimizer.register_step_post_hook(lambda *_: reach("update"))

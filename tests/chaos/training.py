@@ -7,6 +7,9 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from tests.loops.elastic import recipe
+from tests.loops.elastic.scenario import note
+from trimtab.pod.snapshot_link import Link
+from trimtab.snapshots.reading import Snapshot
 
 
 class Trail:
@@ -45,8 +48,29 @@ def update(model, optimizer, scheduler):
     optimizer.zero_grad()
 
 
+def mark_snapshots(reach):
+    """Have `reach` called as a part is about to be mirrored, and as one is read. Note each part."""
+    ask, read, own_pod = Link.ask, Snapshot.read, []
+
+    def asking(link, verb, **arguments):
+        if verb == "seal":
+            reach("mirror")
+        answer = ask(link, verb, **arguments)
+        if verb == "begin":
+            own_pod[:] = answer[1]
+        elif verb == "seal":
+            note("snapshot", step=arguments["part"].step, holder=own_pod, part=arguments["part"])
+        return answer
+
+    def reading(*arguments):
+        reach("fetch")
+        return read(*arguments)
+
+    Link.ask, Snapshot.read = asking, reading
+
+
 @contextlib.contextmanager
-def _one_thread():
+def one_thread():
     """On a busy machine, several spend most of their time waiting for each other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -56,7 +80,7 @@ def _one_thread():
         torch.set_num_threads(threads)
 
 
-@_one_thread()
+@one_thread()
 def alone(steps):
     """The final weights, and each step's samples."""
     (model, optimizer, scheduler), data, samples = build(), recipe.dataset(), []
