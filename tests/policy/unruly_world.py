@@ -7,8 +7,9 @@ import itertools
 from dataclasses import replace
 
 from tests.policy.world import DELETED, TEMPLATE, UNSCHEDULABLE
-from trimtab.protocol import Failure, Pace, Plan, Report, Stage, State, WorkerReport
+from trimtab.protocol import Failure, Milestone, Pace, Plan, Report, Stage, State, WorkerReport
 from trimtab.protocol.capabilities import Level
+from trimtab.protocol.snapshots import SnapshotReport
 from trimtab_operator.api.job import TrainingJob
 from trimtab_operator.policy.actions import CreatePod, DeletePod
 from trimtab_operator.policy.plans import current_plan
@@ -76,9 +77,16 @@ class Agent:
             workers=tuple(workers),
             terminated=self.terminated,
             step=self.step,
+            **self._snapshots(),
             stalled_seconds=stalled,
             failed_seconds=stalled if self.state is State.FAILED else 0,
         )
+
+    def _snapshots(self):
+        if self._level is not Level.MANAGED or self.step is None:
+            return {}
+        held = SnapshotReport(1e9, mirrored=len(self.plan.pods) > 1, period=1)
+        return {"milestone": Milestone.STEP, "snapshots": held, "snapshot_step": self.step}
 
     def _restart(self, now, port):
         self.attempt, self.workers, self.failure, self.step = None, [], None, None
