@@ -74,8 +74,9 @@ class Launcher:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         self._send(ipc.LauncherReady(self._program))
+        timeout = preloader.POLL_SECONDS if self._preloader else None
         while not self._nested_call_is_over():
-            for key, _ in self._selector.select(self._preloader and preloader.POLL_SECONDS):
+            for key, _ in self._selector.select(timeout):
                 if isinstance(key.fileobj, MarkedStream):
                     self._copy(key.fileobj)
                 elif key.fileobj is not self._agent:
