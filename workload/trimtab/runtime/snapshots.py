@@ -77,14 +77,17 @@ class Snapshotter:
         self._writer = PartWriter(Link.to_own_agent(), self._mirror, device)
         self._describe(mirrored=bool(self._mirror))
 
-    def find(self, newer_than: int) -> Snapshot | None:
-        """Return the snapshot that the caller must load, if one is past that step on disk."""
+    def find(self, newer_than: int, or_equal: bool = False) -> Snapshot | None:
+        """Return the snapshot that the caller must load, if one is past the newest checkpoint.
+
+        `newer_than` is that checkpoint's step, or 0 if there is none.
+        """
         copies = choosing.newest_whole(self._held, self._series) if self._writer else []
         if not (copies and self._resumable):
             return None
         snapshot = Snapshot(copies, self._peers.rank, self._pod, self._session.plan.key)
         suspect = snapshot.first.resumes >= _MAX_RESUMES and newer_than > 0
-        if suspect or snapshot.step <= newer_than:
+        if suspect or snapshot.step + or_equal <= newer_than:
             return None
         if self._peers.rank == 0:
             log.warning("Resuming from step %d, in memory", snapshot.step)

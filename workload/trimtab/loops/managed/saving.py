@@ -44,7 +44,7 @@ class ManagedSaver(StateSaver):
             peers.require_shared_storage(checkpoints.markers, "checkpoint_path")
             on_disk = peers.on_rank_0(checkpoints.newest_step)
         # Choosing a checkpoint reads all of it, so memory wins a tie.
-        snapshot = self.snapshots.find(newer_than=on_disk - 1)
+        snapshot = self.snapshots.find(newer_than=on_disk, or_equal=True)
         if checkpoints and not snapshot:
             if folder := peers.on_rank_0(lambda: checkpoints.newest(state.cursor)):
                 checkpoints.load(folder, state)
