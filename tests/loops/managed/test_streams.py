@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import trimtab
 from tests.data.streams import Packer, write_corpus
@@ -34,8 +36,13 @@ def first_stream_only(batch):
 
 
 def train(folder, dataset, total, *, weigh=None, shard=False):
-    model = streams.build()
-    wrapped = fsdp.fully_shard(model) if shard else nn.parallel.DistributedDataParallel(model)
+    model, mesh = streams.build(), None
+    if shard and dist.get_world_size() == 4:
+        whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        parallelize_module(model, whole["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        mesh = whole["dp"]
+    ddp = nn.parallel.DistributedDataParallel
+    wrapped = fsdp.fully_shard(model, mesh=mesh) if shard else ddp(model)
     optimizer = streams.optimizer_of(model)
     run = trimtab.manage(
         wrapped,
@@ -45,6 +52,7 @@ def train(folder, dataset, total, *, weigh=None, shard=False):
         micro_batch_size=MICRO_BATCH,
         collate_fn=streams.collate,
         checkpoint_path=folder,
+        data_parallel_mesh=mesh,
     )
     for step in run.steps(total):
         for batch in step.micro_batches(weigh=weigh):
