@@ -72,7 +72,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 e2e: setup
-	e2e/run.sh
+	e2e/run.sh $(ARGS)
 
 # About 45 minutes. Another soak: make chaos SEED=2
 SEED ?= 1
