@@ -375,3 +375,29 @@ def test_storage_is_shared_if_the_mark_shows(job, tmp_path, monkeypatch):
     assert not markers.Markers(tmp_path / "elsewhere").sees(5)
     job.rank_0.markers.unmark(5)
     assert os.listdir(job.root) == []
+
+
+class Positions:
+    def __init__(self, **held):
+        self.held = held
+
+    def dump(self):
+        return self.held
+
+    def load(self, stored):
+        self.held = dict(stored)
+
+
+def test_what_only_some_ranks_have_is_saved_for_all_and_checksummed(job):
+    job.trainer.train().state.local.append(positions := Positions())
+    for rank, held in enumerate([{"a": b"first"}, {}, {"a": b"again", "b": b"", "c": b"last"}]):
+        positions.held = held
+        job.begin(rank)
+    folder, state = Path(job.wait().path), Trainer().state
+    state.local.append(loaded := Positions())
+    job.checkpointer().load(job.checkpointer().newest(), state)
+    assert loaded.held == {"a": b"first", "b": b"", "c": b"last"}
+    data = folder / "__2_0.distcp"
+    data.write_bytes(data.read_bytes().replace(b"last", b"lost"))
+    with pytest.raises(CheckpointError, match="does not match its checksum"):
+        job.checkpointer().newest()

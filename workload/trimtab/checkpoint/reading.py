@@ -27,7 +27,8 @@ class _Local(Mapping[str, bytes]):
     """The ranks' `Capture.local`. The values lie in their data files, and are read on demand."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._index = folder, json.loads((folder / LOCAL).read_bytes())
+        self._folder = folder
+        self._index: dict[str, tuple[str, int, int]] = json.loads((folder / LOCAL).read_bytes())
 
     def __getitem__(self, name: str) -> bytes:
         file, position, length = self._index[name]

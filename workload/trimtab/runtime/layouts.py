@@ -160,6 +160,11 @@ def _find_problems(
             "the data-parallel ranks hold different parts of the model: in a pipeline, "
             + _NAME_THE_MESH
         )
+    if any(hasattr(parameter, "_st_info") for parameter in model.parameters()):
+        yield (
+            "DistributedDataParallel has turned the tensor-parallel shards into plain tensors, "
+            "which cannot be saved as shards: use fully_shard in its place"
+        )
     averaged = set()
     verdicts: dict[Ranks, bool] = {}
     for parameter, ranks in _averaging_ranks(model):

@@ -216,7 +216,8 @@ class TunableSettings(SettingsExchange):
             largest_micro_batch=self._memory.largest(ran) if ran else size,
             noise_scale=self.noise.scale(),
             independent_samples=self.applied.independent_samples and not self._coupled,
-            micro_batches=self.count_whole(),
+            # The operator deals these out to ranks, and in `manage` each may occupy several.
+            micro_batches=self.count_whole() * self.state.layout.width,
             unweighted=self._unweighted,
         )
 

@@ -90,7 +90,12 @@ def select(whole: Skeleton, ours: Skeleton, layout: Layout, updated: Collection[
     specs = {name: spec for name, spec in whole.specs.items() if name in used}
     part = dataclasses.replace(whole, tree=tree, specs=specs)
     by_name = bool(whole.split or ours.split)
-    _require_match(_outline(part, by_name), _outline(ours, by_name), whole.split != ours.split)
+    # What another stage lacks is named here too, so that all ranks give the same cause.
+    lacking = {
+        f"model.{name}": "present" for name in sorted(elsewhere - whole.tree["model"].keys())
+    }
+    wanted = _outline(ours, by_name) | lacking
+    _require_match(_outline(part, by_name), wanted, whole.split != ours.split)
     return part
 
 
