@@ -109,6 +109,26 @@ class Reshuffling:
         vars(self).update(state)
 
 
+class Seldom:
+    """A mixture whose state omits the leftovers of a source that it picks once in 1000 samples."""
+
+    def __init__(self, folder, index, count):
+        self.taken, self.rare = 0, ForgetfulPacker(folder, index, count)
+
+    def __iter__(self):
+        rare = iter(self.rare)
+        while self.taken < 3500:
+            self.taken += 1
+            yield next(rare) if self.taken % 1000 == 1 else self.taken
+
+    def state_dict(self):
+        return {"taken": self.taken, "rare": self.rare.state_dict()}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+        self.rare.load_state_dict(state["rare"])
+
+
 class DrawingPacker(Packer):
     def __iter__(self):
         return map(with_noise, super().__iter__())

@@ -84,6 +84,7 @@ def case(stream, bounded, library=None):
         case(streams.DrawingPacker, True),
         case(streams.ForgetfulPacker, False),
         case(streams.Reshuffling, False),
+        case(streams.Seldom, False),
         case(streams.hf_shuffled, True, "datasets"),
         case(streams.hf_shuffled_last, True, "datasets"),
         case(streams.hf_mixture, True, "datasets"),

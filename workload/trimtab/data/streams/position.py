@@ -27,7 +27,7 @@ class Mark(NamedTuple):
 
     samples: int
     checksum: int
-    draws: int  # a checksum of the generators that the stream holds, which `state` may omit
+    traces: tuple[int, ...]  # of the generators and lists in the stream, which `state` may omit
     state: bytes
 
 

@@ -108,9 +108,10 @@ class _Reading:
     def check(self) -> Check:
         return Check(self._samples, self._checksum, checksum(self._generators))
 
-    def summary(self) -> tuple[int, int, int]:
-        """Return what a mark made now would have, but for the state."""
-        return self._samples, self._checksum, checksum(self._stream.own_generators())
+    def matches(self, mark: Mark) -> bool:
+        """Return whether this reading is as the one was that made the mark."""
+        at_mark = (self._samples, self._checksum) == (mark.samples, mark.checksum)
+        return at_mark and set(mark.traces) <= set(self._stream.traces())
 
     def mark(self, previous: Mark | None) -> Mark | None:
         """Return a new mark, if one is due and the stream has a state."""
@@ -122,7 +123,7 @@ class _Reading:
             with generators.preserved():
                 if state := self._stream.state_dict():
                     saved = pickle.dumps((state, self._generators))
-                    return Mark(*self.summary(), saved)
+                    return Mark(self._samples, self._checksum, self._stream.traces(), saved)
         except Exception as error:
             log.warning("Stream %d's state cannot be saved: %r", self._index, error)
         self._has_state = False
@@ -168,11 +169,11 @@ def _from_a_mark(source: Source, request: Request) -> Generator[None, None, _Rea
         try:
             reading = _Reading(source, request, mark, trial=True)
             yield from reading.skip_to(later.samples)
-            if reading.summary() == later[:3]:
+            if reading.matches(later):
                 yield from reading.skip_to(last.samples)
                 if reading.check() == last:
                     return reading
-            problem = "other samples or random draws follow it than did before"
+            problem = "it leads to other samples, buffers or random draws than before"
         except Exception as error:  # If the state is not the cause, a replay raises it again.
             problem = str(error) if isinstance(error, NoCopy) else repr(error)
     if problem:

@@ -7,19 +7,13 @@ from __future__ import annotations
 
 import copy
 import inspect
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from trimtab.data.streams import shuffle_buffer
-
-_SEARCH_DEPTH = 6  # of attributes and containers, from a script's stream to its parts
-_SEARCH_WIDTH = 256  # A larger container holds data.
+from trimtab.data.streams import parts, shuffle_buffer
 
 
 class NoCopy(Exception):
@@ -71,7 +65,7 @@ class Source:
                 raise NoCopy(f"it cannot be copied ({error})") from error
         else:
             iterable = self.dataset
-        for part in _parts(iterable, lambda _: True):
+        for part, _ in parts.walk(iterable):
             shuffle_buffer.make_exact(part)
         return Stream(iterable)
 
@@ -94,46 +88,14 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the stream says that its state is, which is empty if it has none."""
-        parts = {"iterable": self._iterable}
+        both = {"iterable": self._iterable}
         if self.samples is not self._iterable and not _is_torchdata(self._iterable):
-            parts["iterator"] = self.samples
-        return {name: part.state_dict() for name, part in parts.items() if _is_stateful(part)}
+            both["iterator"] = self.samples
+        return {name: part.state_dict() for name, part in both.items() if _is_stateful(part)}
 
-    def own_generators(self) -> list[Any]:
-        """Return the states of the generators among its attributes, which a state often omits.
-
-        Those inside torchdata's and Hugging Face's objects are left out: threads run them ahead.
-        """
-        numpy, found = sys.modules.get("numpy"), list[Any]()
-        for part in _parts([self._iterable, self.samples], lambda each: not _is_library(each)):
-            if isinstance(part, random.Random) and not isinstance(part, random.SystemRandom):
-                found.append(part.getstate())
-            elif isinstance(part, torch.Generator):
-                found.append(part.get_state())
-            elif numpy and isinstance(part, numpy.random.RandomState):
-                found.append(part.get_state(legacy=False))
-            elif numpy and isinstance(part, numpy.random.Generator):
-                found.append(part.bit_generator.state)
-        return found
-
-
-def _parts(stream: Any, enters: Callable[[Any], bool]) -> Iterator[Any]:
-    """Yield a stream, its attributes and the items of its small containers, the nearest first."""
-    level, seen = [stream], set()
-    for _ in range(_SEARCH_DEPTH + 1):
-        current, level = level, []
-        for part in current:
-            if id(part) in seen or isinstance(part, type | type(sys) | int | float | str):
-                continue
-            seen.add(id(part))
-            yield part
-            inner = part if isinstance(part, list | tuple | dict) else getattr(part, "__dict__", ())
-            if len(inner) <= _SEARCH_WIDTH and enters(part):
-                level += inner.values() if isinstance(inner, Mapping) else inner
-
-
-def _is_library(part: Any) -> bool:
-    return type(part).__module__.partition(".")[0] in ("torchdata", "datasets")
+    def traces(self) -> tuple[int, ...]:
+        """Return checksums of what a state often omits: see `parts.traces`."""
+        return parts.traces([self._iterable, self.samples])
 
 
 def _is_stateful(part: Any) -> bool:
