@@ -81,7 +81,8 @@ def assert_torch_loads(checkpoint, weights, steps):
 def test_each_layout_resumes_from_another(tmp_path):
     step = 0
     for world, names in (
-        (4, ["fsdp+tp", "hsdp", "zero", "fsdp+pp+looped", "pp4", "zero+pp", "fsdp+sp", "pp+sp"]),
+        (4, ["fsdp+tp", "hsdp", "zero", "fsdp+pp+looped", "pp4", "zero+pp"]),
+        (4, ["fsdp+sp", "pp+sp"]),
         (3, ["zero", "fsdp"]),  # four micro-batches, so two ranks pad
         (1, ["pp+looped"]),
     ):
@@ -263,11 +264,6 @@ def check_pipeline_losses():
     unmasked = [(tokens, tokens.flip(0)) for tokens, _ in layouts.dataset()]
     job = train(None, mean)
     job.assert_weights(layouts.oracle(2, [unmasked[:BATCH], unmasked[BATCH : 2 * BATCH]])[0])
-    tokens, labels = torch.utils.data.default_collate(unmasked[:MICRO_BATCH])
-    with torch.no_grad():
-        job.schedule.eval(tokens, target=labels, losses=(losses := []))
-        expected = layouts.cross_entropy(job.parts[1](job.parts[0](tokens)), labels)
-    assert sum(losses) / len(losses) == pytest.approx(expected)
     with pytest.raises(Fatal, match="scale_grads=False"):
         train(None, mean, scale_grads=True)
     with pytest.raises(Fatal, match='reduction="sum"'):
@@ -278,6 +274,15 @@ def check_two_ranks(folder):
     job = Job("pp", loss_fn=layouts.cross_entropy)
     with pytest.raises(RuntimeError, match=r"must go through step\.scale"):
         job.run_step(next(job.manage().steps(1)))
+    for step in (job := Job("pp")).manage().steps(1):
+        job.run_step(step)
+    tokens, labels = torch.utils.data.default_collate(layouts.dataset()[:MICRO_BATCH])
+    with torch.no_grad():
+        target, losses = labels if job.last else None, []
+        job.schedule.eval(*[tokens] * job.first, target=target, losses=losses)
+    (model := layouts.Model()).load_state_dict(layouts.oracle(1)[0])
+    expected = layouts.cross_entropy(model(tokens), labels, "sum").item()
+    assert float(sum(losses)) == pytest.approx(expected * job.last)
     # Sequence parallelism leaves the norms' gradients partial, and SGD keeps a copy of them.
     job = Job("sp")
     job.optimizers = [torch.optim.SGD(job.parts[0].parameters(), momentum=0.9)]
@@ -292,5 +297,5 @@ def test_a_pipeline_takes_means_and_refuses_what_would_scale_wrongly():
     assert launch(1, check_pipeline_losses) == [0]
 
 
-def test_an_unscaled_loss_is_refused_and_partial_gradients_are_saved(tmp_path):
+def test_an_unscaled_loss_an_evaluation_and_partial_gradients(tmp_path):
     assert launch(2, check_two_ranks, tmp_path) == [0, 0]
