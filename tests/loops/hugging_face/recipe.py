@@ -12,6 +12,7 @@ from transformers import LlamaConfig, Trainer, TrainerCallback, TrainingArgument
 import trimtab
 
 SAMPLES, VOCABULARY = 37, 32
+signals = []
 # Plain SGD with no clipping, since Adam would hide a gradient of the wrong scale.
 DEFAULTS = {
     "use_cpu": True,
@@ -46,10 +47,21 @@ class Sentences(torch.utils.data.Dataset):
         return {"input_ids": ids, "unused": "text"}
 
 
+class Streamed(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Sentences()[index] for index in range(SAMPLES))
+
+
 def collate(samples):
     assert all(each.keys() == {"input_ids"} for each in samples)
     ids = torch.nn.utils.rnn.pad_sequence([each["input_ids"] for each in samples], batch_first=True)
     return {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def mask_at_random(samples):
+    batch = collate(samples)
+    batch["labels"][:, 2:].masked_fill_(torch.rand(batch["labels"][:, 2:].shape) < 0.3, -100)
+    return batch
 
 
 class Mean(torch.nn.Module):
@@ -131,7 +143,6 @@ def hold(step):
 
 
 if __name__ == "__main__":
-    signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     trainer = job(sys.argv[1], callbacks=[AtStep(hold)], save_strategy="steps", save_steps=3)
     trimtab.manage_trainer(trainer).train()

@@ -17,11 +17,6 @@ from trimtab.protocol.capabilities import Level
 from trimtab.protocol.tuning import Settings
 
 
-class Streamed(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return (recipe.Sentences()[index] for index in range(recipe.SAMPLES))
-
-
 class OwnSampler(Trainer):
     def _get_train_sampler(self, train_dataset=None):
         return range(recipe.SAMPLES - 1, 0, -2)
@@ -73,12 +68,6 @@ def count(model, hidden, labels, items):
 def average(model, hidden, labels, items):
     model.mean.lerp_(hidden.detach().mean(), 0.5)
     return 0
-
-
-def mask_at_random(samples):
-    batch = recipe.collate(samples)
-    batch["labels"][:, 2:].masked_fill_(torch.rand(batch["labels"][:, 2:].shape) < 0.3, -100)
-    return batch
 
 
 def test_the_loader_is_retuned_live_and_augmentation_stays_the_same(tmp_path):
@@ -155,7 +144,7 @@ def test_running_out_of_memory_is_reported_before_it_ends_the_script(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "level", "reason"),
     [
-        ({"dataset": Streamed()}, Level.SCRIPT, "its dataset is not map-style"),
+        ({"dataset": recipe.Streamed()}, Level.SCRIPT, "its dataset is not map-style"),
         ({"kind": OwnSampler}, Level.SCRIPT, "it overrides _get_train_sampler"),
         ({"kind": OwnLoss}, Level.MANAGED, "not all of its loss is divided"),
         ({"auto_find_batch_size": True}, Level.SCRIPT, "it sets auto_find_batch_size"),
@@ -231,7 +220,7 @@ def test_the_trial_leaves_a_collators_own_generator_alone(tmp_path):
 
 
 def test_a_random_collator_keeps_its_micro_batches_and_its_draws(tmp_path, caplog):
-    arguments = {"collator": mask_at_random, "max_steps": 4}
+    arguments = {"collator": recipe.mask_at_random, "max_steps": 4}
     expected = outcome(Job(tmp_path / "untuned", **arguments).train().trainer)
     Job(tmp_path, size=6, at={2: Job.terminate}, **arguments).train()
     assert_same(outcome(Job(tmp_path, size=1, **arguments).train().trainer), expected)

@@ -77,17 +77,24 @@ class Snapshotter:
         self._writer = PartWriter(Link.to_own_agent(), self._mirror, device)
         self._describe(mirrored=bool(self._mirror))
 
-    def find(self, newer_than: int, or_equal: bool = False) -> Snapshot | None:
+    def find(
+        self,
+        newer_than: int,
+        or_equal: bool = False,
+        suits: Callable[[Snapshot], bool] = lambda _: True,
+    ) -> Snapshot | None:
         """Return the snapshot that the caller must load, if one is past the newest checkpoint.
 
-        `newer_than` is that checkpoint's step, or 0 if there is none.
+        `newer_than` is that checkpoint's step, or 0 if there is none. `suits` may turn a snapshot
+        down by its contents, and must answer alike on all ranks.
         """
         copies = choosing.newest_whole(self._held, self._series) if self._writer else []
         if not (copies and self._resumable):
             return None
         snapshot = Snapshot(copies, self._peers.rank, self._pod, self._session.plan.key)
         suspect = snapshot.first.resumes >= _MAX_RESUMES and newer_than > 0
-        if suspect or snapshot.step + or_equal <= newer_than:
+        if suspect or snapshot.step + or_equal <= newer_than or not suits(snapshot):
+            snapshot.close()
             return None
         if self._peers.rank == 0:
             log.warning("Resuming from step %d, in memory", snapshot.step)

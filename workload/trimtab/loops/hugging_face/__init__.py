@@ -10,5 +10,8 @@
 - `draws`: the random generators of the ranks that a smaller job stands in for.
 - `saving`: saving through the Trainer's own code.
 - `starting`: which run a Trainer is, and which checkpoint it starts from.
+- `snapshots`: taking snapshots in memory, and starting from one.
+- `capturing`: what such a snapshot holds, and which Trainers can take none.
+- `evaluations`: the evaluations that a resume would repeat or skip.
 - `folders`: the Trainer's checkpoint folders, and the seal that makes one complete.
 """

@@ -32,7 +32,7 @@ class RankGenerators:
 
     def __init__(self, trainer: Any, hosted: range, world: int) -> None:
         """`world` is the full size."""
-        self._trainer, self._hosted, self._world = trainer, hosted, world
+        self._trainer, self.hosted, self._world = trainer, hosted, world
         self._device = trainer.args.device
         self._states: dict[int | None, dict[str, Any]] = {}
 
@@ -52,12 +52,12 @@ class RankGenerators:
 
     def begin(self) -> None:
         """Start all hosted ranks from the current state, since the Trainer seeds them alike."""
-        self._states = {rank: generators.states(self._device) for rank in self._hosted[1:]}
+        self._states = {rank: generators.states(self._device) for rank in self.hosted[1:]}
 
     @contextlib.contextmanager
     def of(self, rank: int | None) -> Iterator[None]:
         """Draw as that rank would. With None, for a pass that has no weight, leave no trace."""
-        if rank in self._hosted[:1]:
+        if rank in self.hosted[:1]:
             yield
             return
         first = generators.states(self._device)
@@ -70,20 +70,20 @@ class RankGenerators:
 
     def follow_loader(self) -> None:
         """Draw a loader's seed for the other hosted ranks, as their own DataLoaders would."""
-        for rank in self._hosted[1:]:
+        for rank in self.hosted[1:]:
             with self.of(rank):
                 draw_loader_seed()
 
     def _save(self, folder: str) -> None:
         """Save the states in the files that the plain Trainer writes at full size."""
-        for rank in self._hosted:
+        for rank in self.hosted:
             with self.of(rank):
                 if devices.is_gpu(self._device):  # the file has a state for each of the pod's GPUs
                     _copy_state(self._device, _gpu_of(rank))
                 self._call_as_rank(rank, "_save_rng_state", folder)
 
     def _load(self, folder: str | None) -> None:
-        for rank in self._hosted:
+        for rank in self.hosted:
             with self.of(rank):
                 self._call_as_rank(rank, "_load_rng_state", folder)
                 if devices.is_gpu(self._device):

@@ -23,9 +23,11 @@ from trimtab.checkpoint.folder import CheckpointError
 from trimtab.data.batches import Meter
 from trimtab.errors import Fatal
 from trimtab.loops.hugging_face import shaping
+from trimtab.loops.hugging_face.evaluations import ResumedEvaluations
 from trimtab.loops.hugging_face.feed import LossWeight, TrainerLoader
 from trimtab.loops.hugging_face.saving import TrainerSaver
 from trimtab.loops.hugging_face.shaping import BatchPlanner
+from trimtab.loops.hugging_face.snapshots import TrainerSnapshots
 from trimtab.loops.hugging_face.starting import ResumeRequest
 from trimtab.patching import replaced, wrapped
 from trimtab.profiling.flops import FlopCounter
@@ -67,6 +69,7 @@ class TrainerLoop:
         session.capabilities, session.step = self._planner.capabilities, None
         self._session, self._watchdog = session, session.watchdog
         self._saver = saver = TrainerSaver(trainer, session, self._peers, asked)
+        self._snapshots = TrainerSnapshots(trainer, session, self._peers, saver)
         self._feed: TrainerLoader | None = None
         self._tunables = SettingsExchange()
         self._phase, self._stepped = WatchdogPhase.START, False
@@ -85,7 +88,8 @@ class TrainerLoop:
         self._session.wait_for_first_plan()
         if not self._saver.run.job:  # a job holds its folder for as long as it lives
             self._stack.callback(claim.release, self._saver.run.root)
-        self._start = start = self._saver.find(self._planner.data(self._session.plan))
+        self._start = start = self._snapshots.find(self._planner.data(self._session.plan))
+        self._boundary.snapshots = self._snapshots.snapshotter
         if self._saver.output != Path(trainer.args.output_dir).resolve():
             enter(replaced(trainer, _get_output_dir=lambda trial: str(self._saver.output)))
         for callback in list(trainer.callback_handler.callbacks):
@@ -111,6 +115,9 @@ class TrainerLoop:
         handler = trainer.callback_handler
         enter(wrapped(handler, on_train_begin=self._begin_training, on_step_end=self._end_step))
         enter(wrapped(handler, on_pre_optimizer_step=self._begin_update))
+        if start.step:
+            enter(ResumedEvaluations(trainer, start).installed())
+        enter(self._snapshots.installed())
         # Saving is what scripts do next, and it may take long.
         self._stack.callback(self._watchdog.enter, WatchdogPhase.SAVE)
         return start.folder
@@ -145,6 +152,7 @@ class TrainerLoop:
         )
         if feed.draws:
             enter(feed.draws.installed())
+            self._snapshots.draws = feed.draws
         return feed
 
     def _begin_training(self, callbacks: Method, *arguments: Any) -> Any:

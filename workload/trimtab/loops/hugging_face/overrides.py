@@ -143,7 +143,8 @@ class _Hidden:
         raise Unmovable(self._reason)
 
     __getattr__ = __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __next__ = __mod__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __mod__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __sub__ = _refuse
+    __next__ = __float__ = __index__ = _refuse
 
 
 class _Counter(_Hidden):

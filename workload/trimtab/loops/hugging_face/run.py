@@ -16,6 +16,7 @@ _NEEDED = (
     "_run_epoch", "_maybe_log_save_evaluate", "_save_checkpoint", "_get_output_dir",
     "_get_num_items_in_batch", "get_resumed_dataloader", "get_total_train_batch_size",
     "_issue_warnings_after_load", "_finalize_training", "_save_rng_state", "_load_rng_state",
+    "_init_training_state", "_prepare_for_training", "_evaluate",
 )  # fmt: skip
 _ONCE = (
     "a managed Trainer trains once, with no hyperparameter search: make a new Trainer for each "
@@ -26,8 +27,8 @@ _ONCE = (
 def manage_trainer(trainer: Trainer) -> Trainer:
     """Make a Hugging Face Trainer's `train` report, save, resume and be tuned. Every rank calls it.
 
-    Returns the same Trainer. Its `train` then resumes from the newest complete checkpoint, if there
-    is one; in a job, `resume_from_checkpoint` counts once. On SIGTERM it saves, and exits with 143.
+    Returns the same Trainer. Its `train` then resumes from the newest snapshot or checkpoint, if
+    any; in a job, `resume_from_checkpoint` counts once. On SIGTERM it saves, and exits with 143.
     """
     kinds = {(each.__module__, each.__name__) for each in type(trainer).__mro__}
     if ("transformers.trainer", "Trainer") not in kinds:

@@ -53,22 +53,45 @@ class TrainerSaver:
         if peers.rank == 0:
             session.saves = lambda: self._schedule.saves
 
-    def find(self, data: DataOrder) -> StartingPoint:
-        """Claim the folder, choose where to start, and set `data` to the order from there on."""
-        run, asked, peers = self.run, self._seal.resume_from_checkpoint, self._peers
+    @property
+    def request(self) -> tuple[ResumeRequest, str | None]:
+        """Where the script and the spec ask to start."""
+        return self._seal.resume_from_checkpoint, self._seal.start_from
 
-        def choose() -> StartingPoint:
-            chooser = StartChooser(run, self.output, self._adopts, data, self._schedule)
-            return chooser.choose(asked, self._session.knobs.reached > 0)
+    def survey(self, data: DataOrder) -> tuple[int, bool]:
+        """Claim the folder. Return the job's newest step there, and whether `request` is open."""
+        run, peers = self.run, self._peers
+
+        def survey() -> tuple[int, bool]:
+            self._chooser = StartChooser(run, self.output, self._adopts, data, self._schedule)
+            return self._chooser.survey(self.request[0], self._session.knobs.reached > 0)
 
         # Hugging Face's example scripts refuse an output_dir that has files but no checkpoint.
         hold = claim.reserve if run.root == self.output else claim.take
         peers.on_rank_0(lambda: hold(run.root, run.job))
         peers.require_shared_storage(Markers(run.root), "output_dir")
-        start = StartingPoint(*peers.on_rank_0(choose))
+        step, is_open = peers.on_rank_0(survey)
+        return step, is_open
+
+    def choose(self, data: DataOrder) -> StartingPoint:
+        """After `survey`, choose where to start on disk, and set `data` to the order from there."""
+        asked, has_trained = self.request[0], self._session.knobs.reached > 0
+        start = StartingPoint(
+            *self._peers.on_rank_0(lambda: self._chooser.choose(asked, has_trained))
+        )
+        self._begin_at(data, start)
+        return start
+
+    def resume_elsewhere(self, data: DataOrder, start: StartingPoint) -> None:
+        """Like `choose`, for a start from a state that no checkpoint has."""
+        if self._peers.rank == 0:
+            self._chooser.report_newest()
+        self._begin_at(data, start)
+        self.unsaved = True
+
+    def _begin_at(self, data: DataOrder, start: StartingPoint) -> None:
         self.data = dataclasses.replace(data, world=start.world)
         self._seal = dataclasses.replace(self._seal, data=self.data, stopped=start.stopped)
-        return start
 
     def due(self) -> bool:
         """Return whether the checkpoint interval has passed, and no save has just failed."""
@@ -101,7 +124,7 @@ class TrainerSaver:
     def save_last(self) -> None:
         """Save at the end. No later save makes up for this, so it is retried, and then fatal."""
         self._trainer.control.should_training_stop = True  # also if it only ran out of epochs
-        self.unsaved |= self._is_stopped() != self._seal.stopped
+        self.unsaved |= self.is_stopped() != self._seal.stopped
         pauses = iter(writing.RETRY_SECONDS)
         while problem := self.save(0):
             if (pause := next(pauses, None)) is None:
@@ -151,7 +174,7 @@ class TrainerSaver:
         """Write, seal and rotate. With `forgive`, return an error's message and do not raise it."""
         trainer, leader, began = self._trainer, self._peers.rank == 0, time.monotonic()
         state, folder = trainer.state, root / f"checkpoint-{trainer.state.global_step}"
-        run, seal = self.run, dataclasses.replace(self._seal, stopped=self._is_stopped())
+        run, seal = self.run, dataclasses.replace(self._seal, stopped=self.is_stopped())
 
         def attempt(action: Callable[[], None], takes_part: bool = leader) -> str:
             """Act, by default on rank 0 alone. All ranks learn whether any has failed."""
@@ -184,7 +207,7 @@ class TrainerSaver:
             self._schedule.record_success(step=state.global_step, path=str(folder))
         return problem
 
-    def _is_stopped(self) -> bool:
+    def is_stopped(self) -> bool:
         """Whether a callback has stopped training for good, and not for a SIGTERM."""
         state, stops = self._trainer.state, self._trainer.control.should_training_stop
         return bool(stops and state.global_step < state.max_steps and not self._session.terminated)

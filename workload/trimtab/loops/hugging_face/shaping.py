@@ -156,6 +156,14 @@ def sharding_reason(trainer: Any) -> str:
     return ""
 
 
+def is_plain_fsdp2(trainer: Any) -> bool:
+    """Whether accelerate shards the model with FSDP2, and each rank has samples of its own."""
+    mesh = getattr(trainer.accelerator, "parallelism_config", None)
+    loaded_in_shards = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    other = loaded_in_shards or (mesh and mesh.non_data_parallel_size > 1)
+    return bool(trainer.accelerator.is_fsdp2 and not other)
+
+
 def is_map_style(dataset: Any) -> bool:
     return hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
@@ -174,18 +182,24 @@ def against_loading(trainer: Any) -> str:
         "it sets auto_find_batch_size": args.auto_find_batch_size,
         "it drives several GPUs from one process": args.n_gpu > 1,
     }
-    return sharding_reason(trainer) or _overridden(trainer, _LOADING) or _first(reasons)
+    sharded = "" if is_plain_fsdp2(trainer) else sharding_reason(trainer)
+    return sharded or _overridden(trainer, _LOADING) or _first(reasons)
 
 
 def against_resizing(trainer: Any) -> str:
     """Return why the micro-batches could not go to other ranks."""
-    optimizer = str(getattr(trainer.args.optim, "value", trainer.args.optim))
     reasons = {
         "its model has batch norm": bool(batch_norms(trainer.model)),
-        f"{optimizer} steps in the backward pass": "lomo" in optimizer or "layerwise" in optimizer,
         "it sets ddp_static_graph": trainer.args.ddp_static_graph,
     }
-    return _overridden(trainer, _WEIGHING) or _first(reasons)
+    own = _overridden(trainer, _WEIGHING)
+    return sharding_reason(trainer) or own or steps_in_backward(trainer) or _first(reasons)
+
+
+def steps_in_backward(trainer: Any) -> str:
+    """Return a reason that names the optimizer, if it updates weights during the backward pass."""
+    name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    return f"{name} steps in the backward pass" if "lomo" in name or "layerwise" in name else ""
 
 
 def against_recutting(trainer: Any, world: int) -> str:

@@ -70,6 +70,7 @@ class StartingPoint(NamedTuple):
     folder: str | None = None
     named: bool = False  # by the script or the spec; it is then loaded as the plain Trainer would
     stopped: bool = False  # a callback had ended its training
+    step: int = 0  # if it goes on with its own run
 
 
 class StartChooser:
@@ -88,10 +89,26 @@ class StartChooser:
         self._seals = _read_seals(resumable)
         self._own = [each for each in self._seals.values() if each and each.job == run.job]
 
+    def survey(self, asked: ResumeRequest, has_trained: bool) -> tuple[int, bool]:
+        """Return the job's newest step on disk, and whether a request to start elsewhere is open.
+
+        This reads only seals, and changes nothing.
+        """
+        is_asked = asked is not None and not self._has_counted(asked, has_trained)
+        if (folder := self._newest_own()) and not (is_asked or self._must_start_from()):
+            with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # it is damaged
+                self._require_same_run(folder, self._own[-1])
+        return folders.step_of(folder) if folder else 0, is_asked or self._must_start_from()
+
+    def report_newest(self) -> None:
+        """Put the job's newest checkpoint in status, for a start that does not load it."""
+        if folder := self._newest_own():
+            self._schedule.update(step=folders.step_of(folder), path=str(folder))
+
     def choose(self, asked: ResumeRequest, has_trained: bool) -> StartingPoint:
         """Return the starting point. `has_trained` says that this job has taken steps before."""
         run = self._run
-        if run.start_from and not (self._own and self._own[-1].start_from == run.start_from):
+        if run.start_from and self._must_start_from():
             return self._begin_at(self._find_start_from(Path(run.start_from).resolve()))
         owners = [each.job for each in self._seals.values() if each and each.job]
         if run.job and owners and not self._own:
@@ -108,6 +125,14 @@ class StartChooser:
         if self._adopts or not candidates:
             candidates[:0] = (f for f in folders.finished([self._output]) if f not in self._seals)
         return self._go_on(self._newest(sorted(candidates, key=folders.step_of)))
+
+    def _newest_own(self) -> Path | None:
+        own = [folder for folder, seal in self._seals.items() if seal in self._own]
+        return own[-1] if own else None
+
+    def _must_start_from(self) -> bool:
+        start = self._run.start_from
+        return bool(start) and not (self._own and self._own[-1].start_from == start)
 
     def _has_counted(self, asked: ResumeRequest, has_trained: bool) -> bool:
         """Whether the request was met before.
@@ -211,7 +236,7 @@ class StartChooser:
         self._set_aside(list(self._seals), after=step)
         self._schedule.record_resume(step, str(folder), note=note)
         self._schedule.update(step=step, path=str(folder))
-        return StartingPoint(data.world, str(folder), stopped=seal.stopped)
+        return StartingPoint(data.world, str(folder), stopped=seal.stopped, step=step)
 
     def _require_same_run(self, folder: Path, seal: Seal) -> None:
         """Runs go by their order, so one that a restart skips would pass on its weights."""
