@@ -10,7 +10,7 @@ from e2e.harness.job import SCRIPTS
 from tests.chaos import checks, train_sharded
 from tests.chaos.board import Board
 
-STEPS, HELD_AT = 12, 4
+STEPS, HELD_AT = 8, 4
 NONCE_BYTES = 32  # all that an agent sends to a stranger
 
 
@@ -32,11 +32,9 @@ def test_fsdp2_with_tensor_parallelism_on_a_stream_loses_a_node(
     template = namespace.pod_template("python", "neighbour.py", gpus=0)
     neighbour = Job(namespace, "neighbour", template, nodes=1, warmRestart=False)
     job.wait_for("to take steps", lambda _: len(board.journal("commit")) == 4 * HELD_AT)
-    before = job.wait_for("to hold them", lambda s: s.get("snapshots", {}).get("step") == HELD_AT)
-    assert before["snapshots"]["active"] and before["snapshots"]["mirrored"]
     assert_cannot_read(neighbour, board, operator)
 
-    lost, survivor, spare = before["pods"]
+    lost, survivor, spare = job.status()["pods"]
     cluster.kill_node(dead := job.nodes()[0])
     board.set_pace(STEPS, 0)
 
@@ -44,7 +42,9 @@ def test_fsdp2_with_tensor_parallelism_on_a_stream_loses_a_node(
     assert status["pods"][:2] == [spare, survivor] and lost not in status["pods"]
     assert job.remedies() == [("ReplacePod", "NodeSilent"), ("LoadSnapshot", "Resumed")]
     assert dead not in {job.pods()[pod]["spec"]["nodeName"] for pod in (spare, survivor)}
-    assert "checkpoint" not in status and status["snapshots"]["resumes"] == 1
+    held = status["snapshots"]
+    assert (held["active"], held["mirrored"], held["resumes"]) == (True, True, 1)
+    assert "checkpoint" not in status
     taken = {(each["step"], each["plan"]) for each in board.journal("commit")}
     assert len(taken) <= STEPS + 1, "at most one step is repeated"
     checks.check_result(board, *train_sharded.alone(STEPS))

@@ -79,14 +79,7 @@ def render() -> str:
         ],
         "Progress and faults",
         [
-            graph(
-                "Steps",
-                {
-                    "committed": _metric("step"),
-                    "in memory": _metric("snapshot_step"),
-                    "saved": _metric("checkpoint_step"),
-                },
-            ),
+            graph("Steps", {"committed": _metric("step"), "saved": _metric("checkpoint_step")}),
             graph("Size", size),
             graph("Faults", faults),
         ],

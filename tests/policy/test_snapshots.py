@@ -62,6 +62,15 @@ def test_status_says_what_the_pods_hold_or_lack_and_forgets_it_when_they_are_off
     assert (held.active, held.step, held.reason) == (False, None, None)
 
 
+def test_a_snapshot_that_ends_after_the_last_step_reaches_status():
+    world = job()
+    world.wait(15, stride=5)
+    for pod in world.members:
+        world.report(pod, snapshot_step=13)
+    world.wait(65, stride=5)
+    assert world.status.snapshots.step == 13
+
+
 def test_snapshots_cost_no_status_write():
     def writes(mode):
         world, count = Snapshotting(remediation={"snapshots": mode}), 0

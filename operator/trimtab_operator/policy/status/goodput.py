@@ -39,6 +39,14 @@ def update(ctx: ReconcileContext) -> Mapping[str, int]:
     return {pod: statement.number for pod, statement in statements.items()}
 
 
+def is_entry_due(ctx: ReconcileContext) -> bool:
+    """Return whether `update` will write status, even if nothing else has changed."""
+    ledger = ctx.status.goodput
+    if not ledger:
+        return False
+    return _is_due(ctx, ledger.holding, _held_gpus(ctx), ctx.now - ledger.time.timestamp())
+
+
 def _is_due(ctx: ReconcileContext, old: HeldGpus, new: HeldGpus, elapsed: float) -> bool:
     if old == new == HeldGpus():
         return False

@@ -13,6 +13,7 @@ from trimtab_operator.policy.context import ReconcileContext
 from trimtab_operator.policy.messages import and_more, count, memory, truncate
 from trimtab_operator.policy.placement import mirrors
 from trimtab_operator.policy.snapshot import Reason
+from trimtab_operator.policy.status import goodput
 
 Measured = dict[str, Any]  # fields of `SnapshotStatus`
 
@@ -83,7 +84,7 @@ def store(ctx: ReconcileContext, measured: Measured | None) -> None:
     status, before = ctx.status, ctx.snapshot.job.status
     if ctx.spec.remediation.snapshots is SnapshotMode.OFF:
         measured = _NONE_HELD if status.snapshots else None
-    if not (measured or status.snapshots) or status == before:
+    if not (measured or status.snapshots) or (status == before and not goodput.is_entry_due(ctx)):
         return
     status.snapshots = record = (status.snapshots or SnapshotStatus()).model_copy(update=measured)
     if measured and not record.active:  # the next failure goes back to disk, as the others would
