@@ -8,7 +8,6 @@ from transformers import Trainer
 
 from tests.loops.hugging_face import recipe
 from tests.loops.hugging_face.ranks import Job, assert_same, outcome, plain
-from trimtab.protocol.capabilities import Level
 
 
 def with_loss(change):
@@ -86,7 +85,7 @@ def test_the_trial_finds_what_ties_a_micro_batch_to_its_rank_and_leaves_no_trace
 ):
     arguments = {"kind": kind, "model": lambda: recipe.Coupled(lambda *_: 0), "max_steps": 2}
     job = Job(tmp_path, **arguments).train()
-    assert job.session.capabilities.level is (Level.SCRIPT if reason else Level.MANAGED)
+    assert job.session.capabilities.resizes == (not reason)
     assert job.session.profile().independent_samples == (not reason)
     assert reason in caplog.text
     assert_same(outcome(job.trainer), plain(tmp_path / "plain", **arguments))

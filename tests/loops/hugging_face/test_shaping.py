@@ -127,6 +127,6 @@ def train_at_full_size(folder):
         torch.save(expected, folder / "plain.pt")
     train_with_dropout(folder, 2, 2)
     gathers = {"model": lambda: recipe.Coupled(gather), "max_steps": 1}
-    assert Job(folder / "gathers", 2, **gathers).train().session.capabilities.level is Level.SCRIPT
+    assert not Job(folder / "gathers", 2, **gathers).train().session.capabilities.resizes
     with pytest.raises(Fatal, match="needs all 3 ranks, since its ranks exchange tensors"):
         Job(folder / "short", 3, **gathers).train()

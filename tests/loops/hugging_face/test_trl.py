@@ -6,7 +6,7 @@ import torch
 from tests.loops.hugging_face.memory import Attempt, assert_exact, everything
 from tests.loops.hugging_face.ranks import Job, assert_same, launch, outcome, plain
 from tests.snapshots.pods import Pod
-from trimtab.protocol.capabilities import Level
+from trimtab.protocol.capabilities import MANAGED_LOOP
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def begin_on_three(folder):
         if torch.distributed.get_rank() == 0:
             torch.save(expected, folder / f"{name}.pt")
         job = Job(folder / name, 3, at={1: Job.terminate}, **arguments).train()
-        assert job.session.capabilities.level is Level.MANAGED, name
+        assert job.session.capabilities == MANAGED_LOOP, name
         assert job.session.profile().independent_samples == recuts, name
     # TRL's metrics are in no checkpoint, but a snapshot has them.
     lora = {"make": arguments["make"], "lora_dropout": 0.3, "logging_steps": 3}

@@ -13,7 +13,6 @@ import trimtab
 from tests.loops.hugging_face import recipe
 from tests.loops.hugging_face.ranks import Job, assert_same, outcome, plain
 from trimtab.protocol import Knobs, Plan
-from trimtab.protocol.capabilities import Level
 from trimtab.protocol.tuning import Settings
 
 
@@ -142,38 +141,38 @@ def test_running_out_of_memory_is_reported_before_it_ends_the_script(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "level", "reason"),
+    ("arguments", "resizes", "reason"),
     [
-        ({"dataset": recipe.Streamed()}, Level.SCRIPT, "its dataset is not map-style"),
-        ({"kind": OwnSampler}, Level.SCRIPT, "it overrides _get_train_sampler"),
-        ({"kind": OwnLoss}, Level.MANAGED, "not all of its loss is divided"),
-        ({"auto_find_batch_size": True}, Level.SCRIPT, "it sets auto_find_batch_size"),
-        ({"model": experts}, Level.MANAGED, "not all of its loss is divided"),
+        ({"dataset": recipe.Streamed()}, False, "its dataset is not map-style"),
+        ({"kind": OwnSampler}, False, "it overrides _get_train_sampler"),
+        ({"kind": OwnLoss}, True, "not all of its loss is divided"),
+        ({"auto_find_batch_size": True}, False, "it sets auto_find_batch_size"),
+        ({"model": experts}, True, "not all of its loss is divided"),
         (
             {"model": lambda: recipe.Coupled(balance)},
-            Level.MANAGED,
+            True,
             "does not come from its labels",
         ),
-        ({"model": lambda: recipe.Coupled(in_backward)}, Level.MANAGED, "not all of its loss is"),
-        ({"model": lambda: recipe.Coupled(contrast)}, Level.MANAGED, "depends on the others"),
-        ({"model": lambda: recipe.Coupled(count)}, Level.SCRIPT, "forward pass changes the model"),
+        ({"model": lambda: recipe.Coupled(in_backward)}, True, "not all of its loss is"),
+        ({"model": lambda: recipe.Coupled(contrast)}, True, "depends on the others"),
+        ({"model": lambda: recipe.Coupled(count)}, False, "forward pass changes the model"),
         (
             {"model": lambda: recipe.Coupled(average)},
-            Level.SCRIPT,
+            False,
             "forward pass changes the model",
         ),
-        ({"collator": pad_left}, Level.MANAGED, "through padding"),
-        ({"collator": learn_the_padding}, Level.MANAGED, "a sample's loss depends on the others"),
+        ({"collator": pad_left}, True, "through padding"),
+        ({"collator": learn_the_padding}, True, "a sample's loss depends on the others"),
     ],
 )
 def test_what_cannot_be_reshaped_is_left_alone_and_resumes(
-    tmp_path, caplog, arguments, level, reason
+    tmp_path, caplog, arguments, resizes, reason
 ):
     arguments = arguments | {"max_steps": 5}
     Job(tmp_path, size=6, at={2: Job.terminate}, **arguments).train()
     caplog.clear()
     job = Job(tmp_path, size=6, **arguments).train()
-    assert (job.session.capabilities.level, job.steps) == (level, [3, 4, 5])
+    assert (job.session.capabilities.resizes, job.steps) == (resizes, [3, 4, 5])
     assert job.session.capabilities.shows_steps
     assert job.session.capabilities.saves_on_request
     assert not job.session.profile().independent_samples
