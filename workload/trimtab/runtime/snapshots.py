@@ -190,8 +190,8 @@ class Snapshotter:
         named = capture.local | ({} if rank else {index.SKELETON: capture.skeleton})
         layout = index.Layout(boxes, named)
         resumes = loaded.first.resumes + 1 if loaded and loaded.step == capture.step else 0
-        common = str(self._series), capture.step, world, resumes
-        part = Part(*name, *common, rank, layout.size, layout.index_at)
+        common = (*name, str(self._series), capture.step, world, resumes)
+        part = Part(*common, rank, layout.size, layout.index_at)
         request = {"keep": self._kept, "expected_bytes": self._expected_bytes(layout.size)}
         self._writer.write(part, layout, boxes, named, self._steady(capture), request)
 
