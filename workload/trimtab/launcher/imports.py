@@ -18,8 +18,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import trimtab
-
 BEGUN, ENDED = "begun", "ended"  # in a record, around each import
 
 
@@ -132,4 +130,4 @@ def is_from_installed_package(name: str) -> bool:
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
     python = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-    return tuple(f"{folder}/" for folder in (*python, *trimtab.__path__))
+    return tuple(f"{folder}/" for folder in (*python, os.path.dirname(os.path.dirname(__file__))))

@@ -296,7 +296,7 @@ class Timing:
     seconds: tuple[float, ...] = field(default=(), metadata={"max": TIMED_SPANS})
     samples: float = 0.0  # that it computes on in a step
     step_seconds: float = 0.0  # from one step to the next, with all waits
-    weights: float = 0.0  # how many it holds of a tensor-parallel model
+    weights: float = 0.0  # that it holds of a split model; only like workers are compared
 
 
 @dataclass(frozen=True)

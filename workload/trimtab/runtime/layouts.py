@@ -201,5 +201,5 @@ def _averaging_ranks(model: nn.Module) -> Iterator[tuple[nn.Parameter, Ranks]]:
 def _fsdp_ranks(mesh: DeviceMesh, placements: Sequence[Any]) -> Ranks:
     """FSDP2's dimensions come first in a parameter's mesh: any that replicates, and one more."""
     dims = 1 + next((n for n, each in enumerate(placements) if not each.is_replicate()), mesh.ndim)
-    place = list(mesh.get_coordinate() or ())
-    return tuple(mesh.mesh[(..., *place[dims:])].flatten().tolist())
+    index: tuple[Any, ...] = (..., *(mesh.get_coordinate() or ())[dims:])
+    return tuple(mesh.mesh[index].flatten().tolist())

@@ -44,14 +44,15 @@ def merge(first: bytes, local: Mapping[str, bytes]) -> bytes:
     tree, optimizer = whole.tree, whole.tree["optimizer"]
     for rank in ranks:
         part = Skeleton.decode(local[f"{LOCAL_PREFIX}{rank}"])
-        for ours, theirs in (
+        tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (tree["model"], part.tree["model"]),
             (tree["extras"], part.tree["extras"]),
             (optimizer["state"], part.tree["optimizer"]["state"]),
             (whole.specs, part.specs),
             (whole.ties, part.ties),
             (whole.requires_grad, part.requires_grad),
-        ):
+        ]
+        for ours, theirs in tables:
             ours.update({key: value for key, value in theirs.items() if key not in ours})
         if whole.split:
             groups = optimizer["param_groups"] + part.tree["optimizer"]["param_groups"]
