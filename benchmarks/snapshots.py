@@ -31,7 +31,7 @@ def compare(task: Task, steps: int) -> Iterator[Figure]:
     yield Figure("the most memory for snapshots in a pod, by the kernel", [peak / 1e6], "MB")
     yield Figure("that over a rank's own state", [peak / own], "x", at_most=4.2)
     yield Figure("a simulated step with a snapshot", seconds, "s")
-    without, _, _ = _run(task, "Off", steps)
+    without, _, _ = _run(task, "Disabled", steps)
     yield Figure("a simulated step without", without, "s")
     yield Figure("the mean with over that without", [sum(seconds) / sum(without)], "x", None, 1.03)
 

@@ -194,11 +194,11 @@ spec:
                     description: How often trimtab.manage and manage_trainer copy the training state to
                       memory, here and on another node, to resume from after a fault. Auto takes as many
                       as 3% of the time allows, and EveryStep one for each step, whatever that costs.
-                      "Off", which YAML needs in quotes, takes none.
+                      Disabled takes none.
                     enum:
                     - Auto
                     - EveryStep
-                    - 'Off'
+                    - Disabled
                     type: string
                 type: object
               schedulingTimeout:

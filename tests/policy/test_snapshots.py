@@ -18,7 +18,7 @@ def test_the_mode_changes_while_the_job_runs():
     world = running()
     assert world.plan.knobs.snapshots == SnapshotKnobs(enabled=True)
     pods, number = world.members, world.plan.number
-    for mode, knobs in [("EveryStep", SnapshotKnobs(True, True)), ("Off", SnapshotKnobs())]:
+    for mode, knobs in [("EveryStep", SnapshotKnobs(True, True)), ("Disabled", SnapshotKnobs())]:
         world.edit(remediation={"snapshots": mode})
         assert world.settle().plan.knobs.snapshots == knobs
     assert (world.members, world.plan.number) == (pods, number)
@@ -57,7 +57,7 @@ def test_status_says_what_the_pods_hold_or_lack_and_forgets_it_when_they_are_off
     assert held.message.startswith(f"pod {world.members[2]} on node2 (and 1 more) lacks 1.6 GiB")
     world.lacking = {}
     assert world.train(11).status.snapshots.active
-    world.edit(remediation={"snapshots": "Off"})
+    world.edit(remediation={"snapshots": "Disabled"})
     held = world.train(11).status.snapshots
     assert (held.active, held.step, held.reason) == (False, None, None)
 
@@ -86,7 +86,7 @@ def test_snapshots_cost_no_status_write():
         world.train(25)
         return count
 
-    assert writes("EveryStep") == writes("Off")
+    assert writes("EveryStep") == writes("Disabled")
 
 
 def test_each_resume_from_memory_is_one_decision_and_brings_no_more_checkpoints():

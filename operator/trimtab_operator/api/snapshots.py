@@ -8,7 +8,7 @@ from trimtab_operator.api.base import Model
 class SnapshotMode(StrEnum):
     AUTO = "Auto"
     EVERY_STEP = "EveryStep"
-    OFF = "Off"
+    DISABLED = "Disabled"
 
 
 class SnapshotStatus(Model):

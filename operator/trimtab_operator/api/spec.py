@@ -56,8 +56,7 @@ class Remediation(Model):
     snapshots: SnapshotMode = SnapshotMode.AUTO
     """How often trimtab.manage and manage_trainer copy the training state to memory, here and on
     another node, to resume from after a fault. Auto takes as many as 3% of the time allows, and
-    EveryStep one for each step, whatever that costs. "Off", which YAML needs in quotes, takes
-    none."""
+    EveryStep one for each step, whatever that costs. Disabled takes none."""
 
 
 class TensorParallel(Model):

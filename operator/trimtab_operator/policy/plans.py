@@ -68,7 +68,7 @@ def _knobs(spec: Spec, status: Status) -> Knobs:
         independent_samples=spec.tuning.allows_resplitting,
         loader_copies=spec.tuning.allows_loader_copies,
         snapshots=SnapshotKnobs(
-            enabled=spec.remediation.snapshots is not SnapshotMode.OFF,
+            enabled=spec.remediation.snapshots is not SnapshotMode.DISABLED,
             every_step=spec.remediation.snapshots is SnapshotMode.EVERY_STEP,
             faulty=tuple(status.pods[rank] for rank in status.plan.faulty or ()),
         ),

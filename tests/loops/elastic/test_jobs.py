@@ -110,7 +110,7 @@ def test_the_same_file_runs_under_python_and_under_torchrun(tmp_path):
 def test_a_managed_job_reports_its_steps_and_resumes_from_its_checkpoint(tmp_path):
     command = ["python", "-m", train_managed.__name__]
     steps, kept = train_managed.STEPS, train_managed.SAVED
-    spec = {"processesPerNode": 2, "checkpoint": SAVED, "remediation": {"snapshots": "Off"}}
+    spec = {"processesPerNode": 2, "checkpoint": SAVED, "remediation": {"snapshots": "Disabled"}}
     with Run(tmp_path, command, env=ENVIRONMENT, **spec) as run:
         run.wait_for_status(lambda now: now.level is Level.MANAGED and saved(now) == kept)
         (tmp_path / "release").touch()

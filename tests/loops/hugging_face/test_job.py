@@ -20,7 +20,7 @@ def test_a_killed_job_resumes_and_ends_with_the_plain_trainers_weights(tmp_path)
     for step in (2, 4, 5):
         (tmp_path / f"hold-{step}").touch()
     spec = {"nodes": 2, "checkpoint": {"path": str(tmp_path / "model")}}
-    spec["remediation"] = {"snapshots": "Off"}
+    spec["remediation"] = {"snapshots": "Disabled"}
     spec["tuning"] = {"microBatchSize": {"min": 3, "max": 4}, "loaderWorkers": {"min": 1, "max": 1}}
     with Run(tmp_path, ["python", recipe.__file__, "model"], **spec) as run:
         run.wait_for_output("from step [12], as batch 3 x accumulation 2 x world 2")
@@ -64,7 +64,9 @@ TWO_TRAINERS = """
 def test_a_restart_resumes_each_of_two_trainers_although_they_ask_to_start_afresh(tmp_path):
     write(tmp_path / "train.py", TWO_TRAINERS)
     env = {"PYTHONPATH": Path(recipe.__file__).parents[3]}
-    with Run(tmp_path, ["python", "train.py"], env=env, remediation={"snapshots": "Off"}) as run:
+    with Run(
+        tmp_path, ["python", "train.py"], env=env, remediation={"snapshots": "Disabled"}
+    ) as run:
         status = run.wait()
     assert (status.phase, status.step, status.checkpoint.step) == (Phase.SUCCEEDED, 14, 14)
     loads = [each.message for each in status.decisions if each.action == "LoadCheckpoint"]

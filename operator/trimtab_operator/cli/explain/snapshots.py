@@ -15,7 +15,7 @@ _IN_MEMORY_ONLY = (
 
 def summarize(job: TrainingJob) -> str | None:
     """Return one line on the job's snapshots, or None if its loop takes none."""
-    if job.spec.remediation.snapshots is SnapshotMode.OFF:
+    if job.spec.remediation.snapshots is SnapshotMode.DISABLED:
         return "off"
     if not (record := job.status.snapshots):
         return None

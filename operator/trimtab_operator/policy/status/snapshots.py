@@ -82,7 +82,7 @@ def measure(ctx: ReconcileContext) -> Measured | None:
 def store(ctx: ReconcileContext, measured: Measured | None) -> None:
     """Update `status.snapshots`, if status is being written anyway."""
     status, before = ctx.status, ctx.snapshot.job.status
-    if ctx.spec.remediation.snapshots is SnapshotMode.OFF:
+    if ctx.spec.remediation.snapshots is SnapshotMode.DISABLED:
         measured = _NONE_HELD if status.snapshots else None
     if not (measured or status.snapshots) or (status == before and not goodput.is_entry_due(ctx)):
         return
