@@ -3,6 +3,7 @@
 import builtins
 import copy
 import io
+import os
 import types
 from collections import Counter
 from xml.etree import ElementTree
@@ -75,8 +76,8 @@ def test_reads_and_writes_share_the_storage_and_other_files_do_not(tmp_path, mon
     folder.mkdir()
     clock = types.SimpleNamespace(monotonic=lambda: 100.0, sleep=waits.append)
     monkeypatch.setattr(storage, "time", clock)
-    for module in (io, builtins):
-        monkeypatch.setattr(module, "open", open)  # to be put back
+    for module, name in ((io, "open"), (builtins, "open"), (os, "fsync")):
+        monkeypatch.setattr(module, name, getattr(module, name))  # to be put back
     storage.limit(folder, bytes_per_second=50_000)
     (tmp_path / "slower").write_bytes(bytes(100_000))
     (folder / "file").write_bytes(b"x" * 100_000)

@@ -7,6 +7,7 @@ through a small file beside the folder, which also counts the bytes.
 import builtins
 import fcntl
 import io
+import math
 import os
 import struct
 import time
@@ -41,6 +42,8 @@ def limit(folder: Path, bytes_per_second: float) -> None:
         return (io.BufferedReader if "r" in mode else io.BufferedWriter)(File(file, mode))
 
     builtins.open = io.open = open_file
+    if math.isfinite(bytes_per_second):  # its writes are done as they return, whatever the disk
+        os.fsync = lambda _: None
 
 
 def bytes_moved(folder: Path) -> int:
