@@ -48,13 +48,13 @@ def test_it_has_the_highest_costs_the_lowest_limits_and_the_sum_of_the_work():
         Settings(3, 2, 2, 4, None, 25), 4, (2.0,) * 4, (StepBreakdown(copy=1),), tokens=12
     )
     two = dataclasses.replace(
-        two, loading=Loading(2, 0.2, 2, 7, 60, "", "b"), largest_micro_batch=7
+        two, loading=Loading(2, 0.2, 2, 7, 60, "", "b", True), largest_micro_batch=7
     )
     two = dataclasses.replace(two, too_large=8)
     assert profiles.merge({2: two, 0: one}) == dataclasses.replace(
         two,
         splits=(StepBreakdown(data=1), StepBreakdown(), StepBreakdown(copy=1)),
-        loading=Loading(2, 0.5, 2, 7, 50, "a", "b"),
+        loading=Loading(2, 0.5, 2, 7, 50, "a", "b", True),
         tokens=22,
     )
 

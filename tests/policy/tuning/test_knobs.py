@@ -61,3 +61,15 @@ def test_a_dataset_that_changed_is_named():
     )
     assert advice.reason == "ChangingDataset"
     assert "dataset.level" in advice.message
+
+
+@pytest.mark.parametrize("cpu_share", [0.1, 1])
+def test_a_stream_with_no_worker_is_told_to_get_one(cpu_share):
+    class Streaming(Tuned):
+        def _profile(self):
+            profile = super()._profile()
+            return replace(profile, loading=replace(profile.loading, inline_stream=True))
+
+    world = Streaming(Workload(fetch=0.3, cpu_share=cpu_share, most_workers=0))
+    [advice] = world.until_settled().status.performance.advice
+    assert "pass num_workers=1" in advice.message

@@ -66,6 +66,7 @@ def _loading(every: list[Loading]) -> Loading:
         most_samples=min(each.most_samples for each in every),
         unchecked=max(each.unchecked for each in every),
         changed=max(each.changed for each in every),
+        inline_stream=any(each.inline_stream for each in every),
     )
 
 

@@ -53,6 +53,7 @@ class Loading:
     # Why a script that has no workers gets none, if the reason is a part of its dataset.
     unchecked: str = ""  # it could change unseen, and the spec does not allow copies
     changed: str = ""  # it was seen to change
+    inline_stream: bool = False  # the training process reads a stream, which tuning cannot move
 
 
 @dataclass(frozen=True)

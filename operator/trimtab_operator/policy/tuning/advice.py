@@ -98,6 +98,12 @@ def _on_input(job: Measurements, spec: Tuning) -> Iterator[Advice]:
             message=f"copies to the GPU are exposed for {job.copy_share:.0%} of a step; send "
             "narrower types, and widen them there",
         )
+    elif loading.inline_stream:
+        yield Advice(
+            reason="MoreLoaderWorkers",
+            message="the training process reads its own stream; pass num_workers=1 in the script, "
+            "for a worker that reads ahead",
+        )
     elif remedy := _more_workers(job, spec):
         workers = count(job.knobs.loader_workers or 0, "loader worker")
         yield Advice(reason="MoreLoaderWorkers", message=f"a rank has {workers}; {remedy}")

@@ -231,7 +231,8 @@ class Streams:
         self.prefetch = PREFETCH
 
     def loading(self, samples: int) -> Loading:
-        return Loading(*self.costs.seconds(samples), most_workers=self.workers)
+        seconds = self.costs.seconds(samples)
+        return Loading(*seconds, most_workers=self.workers, inline_stream=not self.workers)
 
     def close(self) -> None:
         for index in self.held:
