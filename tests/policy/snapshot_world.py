@@ -62,8 +62,8 @@ class Snapshotting(World):
         whole = newest and len(set().union(*(parts for *_, parts in newest))) == newest[0][1]
         self.saves = None if self.on_disk is None else Saves(self.on_disk, "/disk")
         if whole:
-            for pod, own in zip(self.members, held, strict=True):
-                self.resumed[pod] = {"resumed_step": self.steps, "resumed_from_mirror": not own}
+            resumed = {"resumed_step": self.steps, "new_pods": held.count(None)}
+            self.resumed = dict.fromkeys(self.members, resumed)
         elif self.steps and self.saves:
             self.saves = replace(self.saves, resumes=(Resume(self.started, self.on_disk, "/disk"),))
         self.steps = self.steps if whole else self.on_disk or 0

@@ -51,3 +51,10 @@ def test_only_a_save_that_cannot_wait_follows_one_in_flight(sums, force, saves):
     boundary = make_boundary(Knobs())
     assert boundary.save_if_agreed(sums, force) == saves
     assert boundary.save.call_args_list == ([call(sums.request)] if saves else [])
+
+
+def test_after_a_sigterm_the_checkpoint_does_not_wait_for_the_mirrors():
+    boundary, calls = make_boundary(Knobs()), Mock()
+    boundary.save, boundary.snapshots = calls.save, Mock(take=calls.take)
+    boundary.save_if_agreed(Vote(terminated=1), force=True)
+    assert calls.mock_calls == [call.save(0), call.take(last=True)]

@@ -40,6 +40,7 @@ def test_fsdp2_with_tensor_parallelism_needs_no_checkpoint_for_any_single_loss(t
     status, jumps = train(tmp_path, "fsdp+tp", 11, faults, nodes=4, spares=1)
     assert_at_most_one_step_repeated(jumps)
     assert {"LoadSnapshot"} == {each.action for each in status.decisions if "Load" in each.action}
+    assert any("1 new pod fetched it" in each.message for each in status.decisions)
 
 
 @pytest.mark.parametrize("layout", ["hsdp", "pp+looped+fsdp", "zero"])

@@ -117,8 +117,15 @@ def test_turning_snapshots_off_frees_their_memory_although_a_worker_maps_it(pods
     with open(os.dup(slot.file.fileno()), "rb") as file:
         assert os.fstat(file.fileno()).st_blocks
         pods[0].service.follow(plan(enabled=False))
-        assert not os.fstat(file.fileno()).st_blocks
-    assert pods[0].report.snapshots.held_bytes == 0
+        until(lambda: not os.fstat(file.fileno()).st_blocks, "its pages to go", timeout=30)
+    until(lambda: pods[0].report.snapshots.held_bytes == 0, "all slots to go", timeout=30)
+
+
+def test_a_part_that_is_dropped_on_its_way_does_not_reach_the_mirror_as_zeros(pods, monkeypatch):
+    pread = os.pread
+    monkeypatch.setattr(os, "pread", lambda *arguments: pods[0].store.clear() or pread(*arguments))
+    pods[0].write(1, weight(1)[:3])
+    assert not pods[1].store.parts()
 
 
 class Container:

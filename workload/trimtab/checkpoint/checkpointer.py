@@ -172,6 +172,12 @@ class Checkpointer:
         """Return the step of the run's newest finished checkpoint, or 0. No data is read."""
         return self._store.newest_step()
 
+    def resume_elsewhere(self) -> None:
+        """On rank 0, in place of `load`: the state is from memory, and no checkpoint has it."""
+        if folder := self._store.newest_unverified():
+            self._schedule.update(step=folder.step, path=str(folder.path))
+        self._schedule.continue_interval()
+
     def load(self, folder: str, state: TrainingState) -> None:
         """Load what `newest` returned, on this worker or another."""
         path = Path(folder)

@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
+import os
 import secrets
 import threading
 import time
@@ -61,6 +63,17 @@ class SaveSchedule:
 
     def restart_interval(self) -> None:
         self._since = time.monotonic()
+
+    def continue_interval(self) -> None:
+        """Count from the checkpoint in `saves`, or the job's start, after a resume from memory.
+
+        Otherwise a job that resumes more often than the interval would never save.
+        """
+        since = self._knobs().started
+        with contextlib.suppress(OSError):
+            since = max(since, os.path.getmtime(self.saves.path or ""))
+        if since:
+            self._since = time.monotonic() - max(time.time() - since, 0.0)
 
     def update(self, **changes: Any) -> None:
         """Change fields of `saves`."""

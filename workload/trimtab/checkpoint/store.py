@@ -60,8 +60,13 @@ class CheckpointStore:
 
     def newest_step(self) -> int:
         """Return the step of the run's newest finished checkpoint, or 0. No data is read."""
-        readable = filter(None, self.manifests().values())
-        return next((each.step for each in readable if self._run.owns(each.job)), 0)
+        folder = self.newest_unverified()
+        return folder.step if folder else 0
+
+    def newest_unverified(self) -> Folder | None:
+        """Return the run's newest finished checkpoint. No data is read."""
+        known = self.manifests().items()
+        return next((folder for folder, each in known if each and self._run.owns(each.job)), None)
 
     def trust(self, folder: Folder) -> None:
         """Spare `prune` from reading a checkpoint, for as long as its files stay untouched."""

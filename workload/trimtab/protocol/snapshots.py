@@ -26,7 +26,7 @@ class SnapshotReport:
     mirrored: bool = False  # its ranks' snapshots go to a pod on another node
     period: int = 0  # steps from one snapshot to the next
     resumed_step: int | None = None  # if the current workers started from a snapshot
-    resumed_from_mirror: bool = False  # some of that was lost here, and came from another pod
+    new_pods: int = 0  # of the whole job, which held none of that snapshot, and fetched it
 
 
 def mirror_places(nodes: Sequence[str]) -> dict[int, int]:

@@ -13,6 +13,7 @@ import math
 import resource
 import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,10 @@ _OVERLAP = 0.8  # the share of a step that comes before its update
 _RETRY_SECONDS = 10.0  # after some rank could take none
 _MAX_RESUMES = 2  # A state from which the job fails this often may be what makes it fail.
 
+# The runs that have yet to end a loop. One may still train a later run's model from an earlier
+# step, so that later run must not load a snapshot into it.
+_unfinished: weakref.WeakSet[Snapshotter] = weakref.WeakSet()
+
 
 class Snapshotter:
     """One rank's part in the snapshots of one run. Outside a job it does nothing."""
@@ -55,6 +60,7 @@ class Snapshotter:
         self._capture: Callable[[], Capture] | None = None
         self._optimizers: list[torch.optim.Optimizer] = []
         self._loaded: Snapshot | None = None
+        self._on_disk = 0  # the step of the newest checkpoint, as the run began
         self._kept: tuple[int, ...] = ()  # the newest snapshot that is known to be whole
         self._latest: tuple[int, int, int] | None = None  # until a vote shows its fate
         self._pace, self._count = _Pace(), 0
@@ -67,7 +73,9 @@ class Snapshotter:
         self._pod = Holder(*holder)
         # A wrapper may run several scripts, or one script with several sets of arguments.
         command = hashlib.sha256(repr((run, sys.argv, series)).encode()).hexdigest()[:16]
-        self._run, self._series, self._resumable = peers.broadcast([run, command, self._enabled])
+        resumable = self._enabled and not _unfinished
+        self._run, self._series, self._resumable = peers.broadcast([run, command, resumable])
+        _unfinished.add(self)
         pods = [Holder(*json.loads(each)) for each in peers.gather(json.dumps(holder).encode())]
         self._ranks_here = pods.count(self._pod)
         own = json.dumps(parts).encode() if pods.index(self._pod) == peers.rank else b""
@@ -88,6 +96,7 @@ class Snapshotter:
         `newer_than` is that checkpoint's step, or 0 if there is none. `suits` may turn a snapshot
         down by its contents, and must answer alike on all ranks.
         """
+        self._on_disk = newer_than
         copies = choosing.newest_whole(self._held, self._series) if self._writer else []
         if not (copies and self._resumable):
             return None
@@ -99,8 +108,8 @@ class Snapshotter:
         if self._peers.rank == 0:
             log.warning("Resuming from step %d, in memory", snapshot.step)
         self._loaded, self._kept = snapshot, snapshot.first.snapshot
-        was_here = any(part.snapshot == self._kept for part in self._held[self._pod])
-        self._describe(resumed_step=snapshot.step, resumed_from_mirror=not was_here)
+        new_pods = self._held.keys() - {holder for each in copies for holder, _ in each}
+        self._describe(resumed_step=snapshot.step, new_pods=len(new_pods))
         return snapshot
 
     def follow(
@@ -125,6 +134,9 @@ class Snapshotter:
         # Before the first step the script itself makes the state, and its size is not known.
         if not (self._writer and self._capture and self._session.step):
             return
+        # A finished run that is only loaded again must not displace the next run's snapshots.
+        if self._session.step == self._on_disk and not (self._loaded or self._count):
+            return
         every_step = self._session.knobs.snapshots.every_step
         if every_step:
             self._writer.wait()
@@ -142,6 +154,8 @@ class Snapshotter:
 
     def is_agreed(self, sums: Vote) -> bool:
         """Return whether to call `take` now. The answer is the same on all ranks."""
+        if sums.terminated and sums.leaving:  # Those ranks may join no further collective.
+            return False
         if not sums.snapshot_busy:
             self._settle(bool(sums.snapshot_failed))
         due = sums.snapshot_due and not (sums.snapshot_busy or self._pace.just_failed)
@@ -156,6 +170,7 @@ class Snapshotter:
         self._latest = self._session.worker.born, self._run, self._count
         try:
             self._write(self._capture(), self._latest)
+            self._describe(problem="")
         except Exception as error:  # The script has not asked for this, so it must not see it fail.
             self._writer.failed = True
             self._describe(problem=f"the state cannot be copied: {describe_error(error)}")
@@ -165,6 +180,7 @@ class Snapshotter:
 
     def end_loop(self) -> None:
         """Wait for a copy in flight, since the script may now do anything to its weights."""
+        _unfinished.discard(self)
         if self._writer:
             self._writer.release()
 

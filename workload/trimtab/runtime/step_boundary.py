@@ -134,19 +134,24 @@ class StepBoundary:
     def save_if_agreed(self, sums: Vote, force: bool) -> bool:
         """Save if the sums ask for it, and return whether they did. Every rank calls it.
 
-        It takes a snapshot first, if one is due.
+        It also takes a snapshot, if one is due.
         `force` is the loop's own reason to save, such as a stop. It must be alike on all ranks.
         """
+        if not sums.terminated:
+            self._snapshot_if_agreed(sums)
+        scheduled = (sums.save_due or sums.request) and not sums.saving
+        if saves := bool(force or sums.must_save or scheduled):
+            with self.during(WatchdogPhase.SAVE, StepActivity.CHECKPOINT):
+                self.save(sums.request)
+            self._save_requested = False
+        if sums.terminated:  # Only now, since a wait for the mirrors could use up the grace period.
+            self._snapshot_if_agreed(sums)
+        return saves
+
+    def _snapshot_if_agreed(self, sums: Vote) -> None:
         if self.snapshots and self.snapshots.is_agreed(sums):
             with self.during(WatchdogPhase.SAVE, StepActivity.CHECKPOINT):
                 self.snapshots.take(last=bool(sums.terminated))
-        scheduled = (sums.save_due or sums.request) and not sums.saving
-        if not (force or sums.must_save or scheduled):
-            return False
-        with self.during(WatchdogPhase.SAVE, StepActivity.CHECKPOINT):
-            self.save(sums.request)
-        self._save_requested = False
-        return True
 
     @contextlib.contextmanager
     def during(self, phase: WatchdogPhase, activity: StepActivity) -> Iterator[None]:

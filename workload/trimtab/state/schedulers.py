@@ -6,9 +6,11 @@ import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR, LRScheduler, ReduceLROnPlateau
 
 from trimtab.errors import Fatal
+from trimtab.state.parts import PerPart
 from trimtab.state.training_state import TrainingState
 
 
@@ -61,15 +63,12 @@ class StaleSchedulerCheck:
         self._step, self._suspects = state.step, []
         tracked = [getattr(each, "optimizer", None) for each in state.extras.values()]
         for optimizer in state.optimizers if state.step else ():
-            # A scheduler leaves this key in its optimizer, and no other way to find it.
-            if optimizer not in tracked and "initial_lr" in optimizer.param_groups[0]:
+            if optimizer not in tracked:
                 rates = [group["lr"] for group in optimizer.param_groups]
                 self._suspects += [
                     each
-                    for each in gc.get_objects()
-                    if issubclass(type(each), LRScheduler)
-                    and getattr(each, "optimizer", None) is optimizer
-                    and getattr(each, "_last_lr", rates) != rates
+                    for each in _schedulers_of(optimizer)
+                    if getattr(each, "_last_lr", rates) != rates
                     and not isinstance(each, ExponentialLR)  # which needs no count
                 ]
 
@@ -85,6 +84,24 @@ class StaleSchedulerCheck:
                     f"but its scheduler, a {type(scheduler).__name__}, started again. Put the "
                     "scheduler in state="
                 )
+
+
+def find_omitted(state: TrainingState) -> LRScheduler | None:
+    """Return a scheduler of one of the optimizers, if `state=` has none for that optimizer."""
+    extras = (
+        each.members if isinstance(each, PerPart) else [each] for each in state.extras.values()
+    )
+    tracked = [getattr(each, "optimizer", None) for members in extras for each in members]
+    untracked = (each for each in state.optimizers if each not in tracked)
+    return next((each for optimizer in untracked for each in _schedulers_of(optimizer)), None)
+
+
+def _schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
+    # A scheduler leaves this key in its optimizer, and no other way to find it.
+    if "initial_lr" not in optimizer.param_groups[0]:
+        return []
+    schedulers = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    return [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
 
 
 def _with_chained(scheduler: Any) -> Iterator[Any]:

@@ -28,8 +28,8 @@ def record_resume(ctx: ReconcileContext) -> None:
     """Record whether the current workers have started from a snapshot, once that is known."""
     status, reports = ctx.status, ctx.reports()
     record = status.snapshots or SnapshotStatus()
-    resumed = {pod: each.snapshots for pod, each in reports.items() if each.snapshots}
-    resumed = {pod: each for pod, each in resumed.items() if each.resumed_step is not None}
+    held = (each.snapshots for each in reports.values() if each.snapshots)
+    resumed = next((each for each in held if each.resumed_step is not None), None)  # all agree
     if resumed and record.resumed_in != ctx.attempt:
         ctx.record(DecisionAction.LOAD_SNAPSHOT, _describe_resume(resumed))
         record.resumed_in, record.resumes = ctx.attempt, record.resumes + 1
@@ -122,11 +122,10 @@ def _all_stepped(ctx: ReconcileContext, reports: dict[str, Report]) -> bool:
     return ctx.training and stepped == len(ctx.members)
 
 
-def _describe_resume(resumed: dict[str, SnapshotReport]) -> Reason:
-    step = next(iter(resumed.values())).resumed_step
-    message = f"resumed from step {step}, in memory"
-    if fetched := sum(each.resumed_from_mirror for each in resumed.values()):
-        message += f"; {count(fetched, 'new pod')} fetched it from others"
+def _describe_resume(report: SnapshotReport) -> Reason:
+    message = f"resumed from step {report.resumed_step}, in memory"
+    if report.new_pods > 0:
+        message += f"; {count(report.new_pods, 'new pod')} fetched it from others"
     return Reason("Resumed", message)
 
 

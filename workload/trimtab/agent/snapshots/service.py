@@ -58,8 +58,8 @@ class SnapshotService:
 
     def follow(self, plan: Plan) -> None:
         self._plan = plan
-        if not plan.knobs.snapshots.enabled or plan.exit_code is not None:
-            self._store.clear()
+        if self._holder and (not plan.knobs.snapshots.enabled or plan.exit_code is not None):
+            _spawn(self._store.clear)  # It takes seconds to free many gigabytes.
 
     def amend(self, report: Report) -> Report:
         """Return the Report with the state of snapshots, and take note of its faults."""
@@ -73,7 +73,7 @@ class SnapshotService:
         held, errors = self._store.held_bytes, list(filter(None, tuple(self._errors.values())))
         state = dataclasses.replace(self._state, held_bytes=held)
         if self._run[0] != report.plan:  # this Plan's workers have yet to say where they start
-            state = dataclasses.replace(state, resumed_step=None, resumed_from_mirror=False)
+            state = dataclasses.replace(state, resumed_step=None, new_pods=0)
         if shortages := [each.lacking for each in errors if isinstance(each, Shortage)]:
             state = dataclasses.replace(state, lacking_bytes=max(shortages), mirrored=False)
         elif errors:
@@ -225,4 +225,7 @@ def _answer(link: Link, methods: tuple[Callable[..., None], ...]) -> None:
 def _send_bytes(link: Link, slot: Slot, start: int, size: int) -> None:
     """Not by `sendfile`, whose pages could be written again before the receiver has read them."""
     for at in range(start, start + size, _CHUNK_BYTES):
-        link.socket.sendall(os.pread(slot.file.fileno(), min(_CHUNK_BYTES, start + size - at), at))
+        chunk = os.pread(slot.file.fileno(), min(_CHUNK_BYTES, start + size - at), at)
+        if not slot.sealed:  # Its pages may be gone, and would read as zeros.
+            raise ConnectionAbortedError("the snapshot was dropped as it was sent")
+        link.socket.sendall(chunk)

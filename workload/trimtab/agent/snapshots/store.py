@@ -18,6 +18,7 @@ from trimtab.agent.snapshots.budget import MemoryBudget
 from trimtab.pod.snapshot_link import Part, SnapshotError
 
 _GROWTH = 1.02  # A part's size varies a little, as with a stream's position.
+_FREE_BYTES = 1 << 26  # at a time, since `madvise` holds up the agent's other threads
 _numbers = itertools.count()
 
 
@@ -51,7 +52,8 @@ class Slot:
     def free(self) -> None:
         """Give the pages back now, although a worker may still map them."""
         with mmap.mmap(self.file.fileno(), self.capacity) as mapping:
-            mapping.madvise(mmap.MADV_REMOVE)
+            for start in range(0, self.capacity, _FREE_BYTES):
+                mapping.madvise(mmap.MADV_REMOVE, start, _FREE_BYTES)
         if not self.users:
             self.file.close()
 
@@ -164,6 +166,7 @@ class PartStore:
 
     def _drop(self, slot: Slot) -> None:
         self._slots.remove(slot)
+        slot.sealed = False
         slot.free()
 
 

@@ -86,6 +86,7 @@ class TrainerSaver:
         """Like `choose`, for a start from a state that no checkpoint has."""
         if self._peers.rank == 0:
             self._chooser.report_newest()
+            self._schedule.continue_interval()
         self._begin_at(data, start)
         self.unsaved = True
 

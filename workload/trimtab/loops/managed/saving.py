@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import logging
+
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.markers import new_nonce
 from trimtab.profiling.profiler import Profiler
@@ -9,10 +12,15 @@ from trimtab.profiling.timers import StepActivity
 from trimtab.runtime.default_group import DefaultGroup
 from trimtab.runtime.saving import StateSaver
 from trimtab.runtime.snapshots import Snapshotter
+from trimtab.snapshots.reading import Snapshot
+from trimtab.state import schedulers, skeletons
+from trimtab.state.capture import Capture, StateError
 from trimtab.state.optimizers import parameters_of
 from trimtab.state.training_state import TrainingState
 from trimtab.worker.session import Session
 from trimtab.worker.watchdog import WatchdogPhase
+
+log = logging.getLogger(__name__)
 
 
 class ManagedSaver(StateSaver):
@@ -44,17 +52,42 @@ class ManagedSaver(StateSaver):
             peers.require_shared_storage(checkpoints.markers, "checkpoint_path")
             on_disk = peers.on_rank_0(checkpoints.newest_step)
         # Choosing a checkpoint reads all of it, so memory wins a tie.
-        snapshot = self.snapshots.find(newer_than=on_disk, or_equal=True)
+        snapshot = self.snapshots.find(newer_than=on_disk, or_equal=True, suits=self._fits)
         if checkpoints and not snapshot:
             if folder := peers.on_rank_0(lambda: checkpoints.newest(state.cursor)):
                 checkpoints.load(folder, state)
             if state.step < on_disk:  # That one was damaged, or was set aside.
-                snapshot = self.snapshots.find(newer_than=state.step)
+                snapshot = self.snapshots.find(newer_than=state.step, suits=self._fits)
             on_disk = state.step
         if snapshot:
             state.restore(snapshot)
-        self.snapshots.follow(state.capture, state.optimizers)
+            if checkpoints and state.step > on_disk:
+                peers.on_rank_0(checkpoints.resume_elsewhere)
+        self.snapshots.follow(self._capture_for_snapshot, state.optimizers)
         self.saved_step = self._tried_step = self._ended_step = on_disk
+
+    def _fits(self, snapshot: Snapshot) -> bool:
+        """Whether all ranks can load it. They cannot if, say, the model grew as it trained."""
+        if snapshot.first.world != self.peers.world:  # An error makes the job try another size.
+            return True
+        misfit = False
+        try:
+            self._state.prepare(skeletons.merge(snapshot.skeleton, snapshot.local))
+        except StateError as error:
+            log.warning("Passing over the snapshot in memory: %s", error)
+            misfit = True
+        return not any(self.peers.all_reduce([misfit]))
+
+    def _capture_for_snapshot(self) -> Capture:
+        # With no checkpoints, a restart begins at step 0, where any scheduler is right.
+        if not self.checkpoints and (name := self._omitted_scheduler):
+            raise StateError(f"its scheduler, a {name}, is not in state=")
+        return self._state.capture()
+
+    @functools.cached_property
+    def _omitted_scheduler(self) -> str | None:
+        scheduler = schedulers.find_omitted(self._state)
+        return type(scheduler).__name__ if scheduler else None
 
     @property
     def is_behind(self) -> bool:
