@@ -61,6 +61,7 @@ if __name__ == "__main__":
     import numpy.random  # noqa: F401
     import torch
 
+    vars(os).pop("memfd_create", None)  # as in many of conda's and uv's Pythons
     template.IMPORT_SECONDS = sys.modules["trimtab.launcher.trial"].IMPORT_SECONDS = 3
     firsts, first, scripts = json.loads(sys.argv[1])
     hook = replay.Replay(PER_WORKER, imports.SharedFile())

@@ -68,6 +68,7 @@ SCRIPTS = {
     "random": f"{SET}{USE}; print(library.RNG.random())",
     "random again": f"{SET}{USE}; print(library.RNG.random())",
     "late": f"{SET}import plain; {CONNECT}os.environ['LIBRARY_HOME'] = 'other'; {USE}",
+    "late native": f"{SET}import plain; {CONNECT}sys.path.append('/more'); {USE}; import native",
     "variable": USE,
     "path": f"{SET}sys.path.append('/more'); {USE}",
     "patch": f"{SET}torch.nn.Linear = None; {USE}",
@@ -92,11 +93,12 @@ def outcomes(tmp_path_factory):
     for name, (source, _) in UNSAFE.items():
         write(packages / f"unsafe_{name}.py", f"import os, sys, threading, time, torch\n{source}")
     write(packages / "plain.py", "")
+    write(packages / "native.py", "import ctypes; ctypes.CDLL('libm.so.6')")
     write(packages / "library/__init__.py", LIBRARY)
     write(packages / "library/part.py", "")
     write(folder / "code/own.py", "")
     firsts = {name: f"import plain, unsafe_{name}, library" for name in UNSAFE} | UNRECORDED
-    cases = json.dumps([firsts, f"{SET}{USE}; import library.part", SCRIPTS])
+    cases = json.dumps([firsts, f"{SET}{USE}; import library.part, native", SCRIPTS])
     variables |= standin.environment()
     variables["PYTHONPATH"] += f":{folder / 'code'}:{packages}"
     command = [sys.executable, "-u", "-m", "tests.launcher.preloading", cases]
@@ -150,6 +152,12 @@ def test_a_worker_that_may_have_peers_imports_again(outcomes):
     assert outcomes[1]["late"].endswith("LIBRARY_HOME has changed\nhello\nother False")
 
 
+def test_a_worker_exits_only_when_it_would_load_native_code_again(outcomes):
+    *_, used, last = outcomes[1]["late native"].splitlines()
+    assert used == "mine False"
+    assert last.startswith("[trimtab] this worker must restart to import native: ")
+
+
 SCRIPT = """
 import json, os, pathlib, time
 {}
@@ -196,7 +204,8 @@ def test_restarts_and_spares_use_a_template_for_as_long_as_it_holds(tmp_path, mo
         assert restart()[1:] == [True, None]
         assert not alive(first)
 
-        template.kill()
+        template.suspend()
+        until(lambda: not alive(template), "the end of a stopped template")
         restart()
         template = await_template()  # from what the workers imported
         assert restart()[1:] == [True, None]

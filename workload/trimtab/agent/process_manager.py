@@ -99,10 +99,13 @@ class ProcessManager:
     def inspect(self) -> None:
         """Check the attempt's processes or, between attempts, the launcher.
 
-        A launcher that is stopped would never become ready, so it is replaced.
+        A launcher that is stopped would never become ready, so it is replaced. So is a template.
         """
         if self.attempt:
             tree = processes.descendants()
+            for each in tree:
+                if each.stopped and each.name == ipc.TEMPLATE_NAME:
+                    processes.send_signal(each.pid, signal.SIGKILL)
             self.attempt.inspect([each for each in tree if each.name != ipc.TEMPLATE_NAME])
             if self._spawner and (ranks := tuple(self.attempt.lingering.ranks)):
                 self._spawner.write(encode(ipc.IgnoreExitCodes(ranks)))

@@ -18,6 +18,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trimtab.pod import memfd
+
 BEGUN, ENDED = "begun", "ended"  # in a record, around each import
 
 
@@ -64,7 +66,7 @@ class SharedFile:
     """
 
     def __init__(self) -> None:
-        self._descriptor = os.memfd_create("trimtab-imports")
+        self._descriptor = memfd.create("trimtab-imports")
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
     def append(self, value: Any) -> None:

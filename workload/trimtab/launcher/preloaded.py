@@ -19,6 +19,7 @@ from trimtab import patching
 from trimtab.launcher import observe
 from trimtab.launcher.imports import Context, Import
 from trimtab.launcher.trial import Inputs
+from trimtab.pod import memfd
 
 
 class _Additions:
@@ -91,7 +92,7 @@ class Preloaded:
 
     @contextlib.contextmanager
     def _capturing(self, descriptor: int) -> Iterator[None]:
-        with open(os.memfd_create("output"), "rb") as file:
+        with open(memfd.create("output"), "rb") as file:
             os.dup2(file.fileno(), descriptor)
             yield
             file.seek(0)

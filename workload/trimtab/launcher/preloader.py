@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -29,7 +30,8 @@ _IDLE_SECONDS = 5.0  # without a first worker, before a pod counts as waiting
 _FORK_SECONDS = 2.0
 _MIN_MODULES = 30  # fewer are not worth a process
 _MAX_BUILDS = 12
-_BYTES_TO_BUILD, _BYTES_TO_KEEP = 1024 * 2**20, 256 * 2**20  # free, under the container's limit
+# Free, under the container's limit. A worker that saves can take hundreds of MiB between two polls.
+_BYTES_TO_BUILD, _BYTES_TO_KEEP = 2 * 2**30, 2**30
 
 
 @dataclass(frozen=True)
@@ -212,15 +214,9 @@ class Preloader:
         self._become(worker)
 
 
-def _free_bytes() -> int:
+def _free_bytes() -> float:
     """Return how far the container is from its memory limit, not counting the page cache."""
-    free = sys.maxsize
-    for group in cgroups.folders(cgroups.ROOT, "memory"):
-        if limit := cgroups.memory_limit(group):
-            table = cgroups.read_table(group / "memory.stat")
-            rows = ("anon", "shmem") if "anon" in table else ("total_rss", "total_shmem")
-            free = min(free, limit - sum(table.get(row, 0) for row in rows))
-    return free
+    return min(map(cgroups.free_memory, cgroups.folders(cgroups.ROOT, "memory")), default=math.inf)
 
 
 def _log(message: str) -> None:

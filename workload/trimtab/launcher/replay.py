@@ -2,7 +2,8 @@
 
 An import is served only if all that it depended on is unchanged. Otherwise the launcher is told,
 and the worker does without: it starts over in a fresh Python or, if peers or children may depend
-on it by then, imports the modules again.
+on it by then, imports the modules again. Native code cannot be loaded twice, so a worker exits if
+it goes on to import some.
 
 The record is a prefix of what the script did. It ends where a template could not follow, as once
 the script has patched a module.
@@ -11,6 +12,7 @@ the script has patched a module.
 from __future__ import annotations
 
 import _imp
+import contextlib
 import importlib
 import os
 import sys
@@ -38,6 +40,7 @@ class Replay:
         self._load = _BOOTSTRAP._find_and_load
         self._preloaded: Sequence[Preloaded] = ()
         self._hidden: dict[str, int] = {}  # by module: the index of its import
+        self._stale: dict[str, str] = {}  # modules that cannot be loaded again, and why they must
         self._revealed = self._recorded = 0
         self._record: str | None = None  # the path of a `SharedFile`
         self._late = False
@@ -61,11 +64,15 @@ class Replay:
                 self._serve(name)
             finally:
                 _imp.release_lock()
+        if name in self._stale and name not in sys.modules:
+            # No exception, which a library might take to mean that a package is missing.
+            _say(f"this worker must restart to import {name}: {self._stale[name]}")
+            os._exit(1)
         if self._record and name not in sys.modules and imports.is_from_installed_package(name):
             if context := self._recordable_context():
                 return self._load_and_record(name, importer, context)
             self._record = None
-        if not (self._record or self._hidden):
+        if not (self._record or self._hidden or self._stale):
             _BOOTSTRAP._find_and_load = self._load
         return self._load(name, importer)
 
@@ -137,12 +144,17 @@ class Replay:
     def _do_without(self, reason: str) -> None:
         self._refusals.append(self._revealed)
         if not self._is_late():
-            os.write(2, f"[trimtab] starting over: {reason}\n".encode(errors="replace"))
+            _say(f"starting over: {reason}")
             self._start_over()
-        if any(each.inputs.native for each in self._preloaded[self._revealed :]):
-            # No exception, which a library might take to mean that a package is missing.
-            os.write(2, f"[trimtab] this worker must restart: {reason}\n".encode(errors="replace"))
-            os._exit(1)
-        os.write(2, f"[trimtab] importing again: {reason}\n".encode(errors="replace"))
+        _say(f"importing again: {reason}")
+        for name, index in self._hidden.items():
+            is_standard = name.partition(".")[0] in sys.stdlib_module_names
+            if self._preloaded[index].inputs.native and not is_standard:
+                self._stale[name] = reason
         self._hidden.clear()
         self._record = None
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"[trimtab] {message}\n".encode(errors="replace"))
