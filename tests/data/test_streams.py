@@ -218,7 +218,9 @@ def test_a_stream_without_a_seed_is_refused_or_goes_on_from_its_count():
     def stream(index, count):
         return ((number, os.urandom(8)) for number in itertools.count())
 
-    (rank := Rank(stream)).train(3)
+    with pytest.raises(Fatal, match="gives other samples each time it is opened"):
+        Rank(stream).train(1)
+    (rank := Rank(stream, accept_data_change=True)).train(3)
     with pytest.raises(Fatal, match="Give each of its shuffles and generators a seed"):
         Rank(stream, rank.save())
     assert Rank(stream, rank.save(), accept_data_change=True).train(1)[0][0] == 3 * SHARE
@@ -311,6 +313,27 @@ def test_a_node_that_batches_is_refused():
     batches = nodes.Prefetcher(nodes.Batcher(nodes.IterableWrapper(range(9)), 3), 2)
     with pytest.raises(TypeError, match="drop its Batcher"):
         Source(nodes.Loader(batches))
+
+
+@needs("datasets")
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [None, "torch"])
+def test_hugging_faces_batches_are_refused_unless_a_map_makes_samples_of_them(folder, form):
+    batches = streams.hf_in_arrow(folder, 0, 1).with_format(form).batch(3)
+    for dataset in (batches, batches.filter(bool).shuffle(seed=0).with_format("torch")):
+        with pytest.raises(TypeError, match=r"drop its batch\(\)"):
+            Source(dataset)
+    Source(batches.map(dict))
+
+
+@needs("datasets")
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shuffle_without_a_seed_fails_at_the_first_step(folder, workers):
+    rank = Rank(lambda *_: streams.hf_in_arrow(folder, 0, 1).shuffle(), num_workers=workers)
+    with pytest.raises(Fatal, match="Give each of its shuffles and generators a seed"):
+        rank.train(1)
+    rank.loader.close()
 
 
 def test_a_position_of_a_newer_format_is_refused():

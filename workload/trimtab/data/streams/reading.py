@@ -54,12 +54,20 @@ class Chunk(NamedTuple):
 
 def read(source: Source, request: Request) -> Generator[Position | Chunk | None, None, None]:
     """Yield None at times during a replay, then the position reached, then each step's chunk."""
+    preview = yield from _preview(source, request)
     reading, position = yield from _resume(source, request)
     yield position
     while True:
         began, cpu = time.perf_counter(), time.process_time()
         samples = reading.take(request.share)
         check, marks = reading.check(), position.marks
+        if preview and not position.samples and preview[:2] != check[:2]:
+            raise Fatal(
+                f"stream {request.stream} of {request.streams} gives other samples each time it is "
+                "opened, so it could not resume, and may overlap the other streams. Give each of "
+                "its shuffles and generators a seed. Or pass accept_data_change=True, and samples "
+                "may be lost or repeated"
+            )
         if len(samples) == request.share and (mark := reading.mark(marks[0] if marks else None)):
             marks = (mark, *marks)[:_MARKS]
         first = position.first if position.first.samples else check
@@ -140,6 +148,18 @@ class _Reading:
             generators.restore(self._generators)
             yield
             self._generators = generators.states()
+
+
+def _preview(source: Source, request: Request) -> Generator[None, None, Check | None]:
+    """Read a new stream's first step an extra time, so that a missing seed shows at once."""
+    if request.position.samples or request.accept_data_change or not source.movable:
+        return None
+    try:
+        reading = _Reading(source, request, trial=True)
+        yield from reading.skip_to(request.share)
+    except Exception:  # The reading that counts raises it, at the step that needs the sample.
+        return None
+    return reading.check()
 
 
 def _resume(source: Source, request: Request) -> Generator[None, None, tuple[_Reading, Position]]:

@@ -123,10 +123,24 @@ def _require_samples(stream: Any) -> None:
     node = stream.root if _is_torchdata(stream, "Loader") else stream
     while _is_torchdata(node, "Prefetcher", "PinMemory", "ParallelMapper", "Shuffler"):
         node = node.source
-    batched = isinstance(stream, DataLoader) and stream.batch_sampler is not None
-    if batched or _is_torchdata(node, "Batcher"):
-        remedy = "pass its dataset, or give it batch_size=None" if batched else "drop its Batcher"
-        raise TypeError(
-            f"this {kind} yields batches, and Trimtab makes those itself, by global_batch_size and "
-            f"collate_fn: {remedy}"
-        )
+    if isinstance(stream, DataLoader) and stream.batch_sampler is not None:
+        remedy = "pass its dataset, or give it batch_size=None"
+    elif _is_torchdata(node, "Batcher"):
+        remedy = "drop its Batcher"
+    elif _ends_in_hugging_face_batch(stream):
+        remedy = "drop its batch(). If each group is one sample, follow it with a map()"
+    else:
+        return
+    raise TypeError(
+        f"this {kind} yields batches, and Trimtab makes those itself, by global_batch_size and "
+        f"collate_fn: {remedy}"
+    )
+
+
+def _ends_in_hugging_face_batch(stream: Any) -> bool:
+    """Return whether the last `map` is the one that `batch(batch_size)` adds."""
+    stage = getattr(stream, "_ex_iterable", None)
+    while stage is not None and type(stage).__name__ != "MappedExamplesIterable":
+        stage = getattr(stage, "ex_iterable", None)
+    name = getattr(getattr(stage, "function", None), "__name__", None)
+    return name in ("_batch_fn", "_batch_arrow_table")
