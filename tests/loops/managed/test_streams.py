@@ -1,5 +1,6 @@
 """`manage` on streams gives one plain process's weights, through kills, resumes and resizes."""
 
+import itertools
 import random
 
 import pytest
@@ -17,7 +18,7 @@ from tests.local.runs import Run
 from tests.loops import streams
 from tests.loops.elastic.jobs import ENVIRONMENT
 from tests.loops.elastic.scenario import journal
-from tests.loops.managed import train_streams
+from tests.loops.managed import layouts, train_streams
 from tests.ranks import launch, rank
 from trimtab.checkpoint.manifest import read_manifest
 from trimtab.errors import Fatal
@@ -88,6 +89,29 @@ def test_streams_move_whole_at_any_size_until_one_ends(tmp_path):
     write_corpus(tmp_path)
     for world, total in (3, 2), (2, 5), (4, 1000):
         assert launch(world, resume, tmp_path, total, world == 3) == [0] * world
+
+
+def in_turn(index, count):
+    """Together, the streams give each step the samples that the map-style dataset does."""
+    data, share = layouts.dataset(), layouts.BATCH // count
+    for first in itertools.count(index * share, layouts.BATCH):
+        yield from (data[number % len(data)] for number in range(first, first + share))
+
+
+def train_pipeline(folder, total):
+    job = layouts.Job("pp+fsdp")
+    for step in job.manage(in_turn, checkpoint_path=folder).steps(total):
+        job.run_step(step)
+    job.assert_weights(layouts.oracle(total)[0])
+    by_rank = in_turn(rank(), dist.get_world_size())
+    with pytest.raises(Fatal, match="split the data by replica, not by rank"):
+        next(iter(job.manage(by_rank).steps(1)))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="schedules have no scale_grads")
+def test_the_stages_of_a_pipeline_read_their_replicas_streams(tmp_path):
+    for world, total in (4, 2), (2, 4):
+        assert launch(world, train_pipeline, tmp_path, total) == [0] * world
 
 
 @needs("datasets")

@@ -128,7 +128,9 @@ class Streams:
             pass
         own = self.have(steps=1), self._first_checksums()
         reports = [json.loads(each) for each in gather(json.dumps(own).encode())]
-        _require_distinct(dict(pair for _, pairs in reports for pair in pairs))
+        checksums = [pair for _, pairs in reports for pair in pairs]
+        _require_alike(checksums)
+        _require_distinct(dict(checksums))
         if not (enough := all(each for each, _ in reports)) and not cursor.position:
             raise Fatal("a stream ends before it has given the first step its samples")
         return enough
@@ -280,6 +282,16 @@ class Streams:
 
 def _vary(chunk: Chunk) -> bool:
     return len({checksum(sample) for sample in chunk.samples}) > 1
+
+
+def _require_alike(checksums: list[tuple[int, int]]) -> None:
+    first: dict[int, int] = {}
+    for index, value in checksums:
+        if first.setdefault(index, value) != value:
+            raise Fatal(
+                f"the ranks that read stream {index} get different samples. All ranks of a replica "
+                "must read the same: split the data by replica, not by rank, and seed each shuffle"
+            )
 
 
 def _require_distinct(checksums: dict[int, int]) -> None:
