@@ -47,7 +47,7 @@ class Pod:
         boxes = [("weight", Slice(rows, shape, (self.rank * len(rows), 0)))]
         named = {f"stream/{self.rank}": b"at %d" % step} | ({} if self.rank else {"": b"skeleton"})
         layout = index.Layout(boxes, named)
-        part = Part(1, 1, step, SERIES, step, world, 0, self.rank, layout.size, layout.index_at)
+        part = Part(1, 1, step, SERIES, step, world, self.rank, layout.size, layout.index_at)
         kept = (1, 1, step - 1 if keep is None else keep)
         request = {"keep": kept, "expected_bytes": expected_bytes}
         self.writer.write(part, layout, boxes, named, {"weight"}, request)

@@ -59,7 +59,7 @@ def test_the_older_snapshot_stays_whole_while_only_some_ranks_have_the_newer(pod
 
 def test_a_late_copy_from_before_a_restart_displaces_nothing(pods):
     take(pods, 1), take(pods, 2), take(pods, 3)
-    [late] = [part._replace(number=1) for part in pods[0].store.parts() if part[2::5] == (2, 0)]
+    late = pods[0].store.parts()[0]._replace(number=1)
     with pytest.raises(SnapshotError, match="a later snapshot has begun"):
         Link.to_holder(pods[1].holder, KEY).ask("hold", part=late, keep=[1, 1, 0])
     assert {part.step for part in pods[1].store.parts()} == {2, 3}
@@ -166,6 +166,15 @@ def test_snapshots_are_dropped_under_pressure_and_stay_away(pods, tmp_path):
     assert not pods[0].store.parts()
     container.use(10)
     assert not pods[0].write(2, weight(2)[:3])
+
+
+def test_a_second_kill_for_memory_ends_snapshots_at_once(pods):
+    take(pods, 1)
+    for time in 1, 2:
+        assert pods[0].store.parts()
+        failure = Failure(Cause.SIGNAL, "", time=time, out_of_memory=True)
+        pods[0].service.amend(Report(failure=failure))
+    assert not pods[0].store.parts()
 
 
 def test_a_kill_for_memory_ends_snapshots_once_the_restart_has_read_them(pods, tmp_path):

@@ -1,6 +1,7 @@
 """Which of a script's runs takes a snapshot and resumes from one: one rank, with a real agent."""
 
 import dataclasses
+import gc
 import itertools
 import os
 import time
@@ -9,6 +10,8 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from torch.amp import GradScaler
+from torch.optim.swa_utils import AveragedModel
 
 from tests.snapshots import pods
 from trimtab.checkpoint.checkpointer import Checkpointer
@@ -65,6 +68,7 @@ class Run:
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
+    gc.collect()  # another test's gradient scaler
     monkeypatch.setenv(ipc.SOCKET_VARIABLE, str(tmp_path / "agent-0"))
     monkeypatch.setattr(snapshots, "supervised", lambda: True)
     monkeypatch.setattr(snapshots, "_unfinished", weakref.WeakSet())
@@ -101,6 +105,31 @@ def test_a_job_that_omits_its_scheduler_starts_over(job, scheduler, resumed):
     assert ("a StepLR, is not in state=" in job.report.problem) == (not resumed)
     job.restart()
     assert Run(job, scheduler=scheduler).state.step == resumed
+
+
+@pytest.mark.parametrize("kind", ["GradScaler", "AveragedModel"])
+def test_so_does_one_that_omits_other_state_that_torch_knows(job, kind):
+    _kept = GradScaler("cpu") if kind == "GradScaler" else AveragedModel(torch.nn.Linear(1, 1))
+    Run(job).train(2)
+    assert "is not in state=" in job.report.problem and not job.pod.store.parts()
+
+
+@pytest.mark.parametrize(("total", "resumed"), [(6, 0), (3, 6)], ids=["its own", "replayed"])
+def test_snapshots_end_with_their_loop_since_a_restart_may_skip_that_run(job, total, resumed):
+    run = Run(job)
+    run.state.cursor = dataclasses.replace(run.state.cursor, loop_total=6)
+    run.saver.begin_loop(total, 0)
+    run.saver.ending = "total"
+    run.train(6)
+    job.restart()
+    assert Run(job).state.step == resumed
+
+
+def test_a_snapshot_whose_load_keeps_failing_gives_way_to_a_checkpoint(job, tmp_path):
+    (run := Run(job, tmp_path / "saved")).train(1, save=True)
+    run.train(3)
+    steps = [job.restart() or Run(job, tmp_path / "saved").state.step for _ in range(3)]
+    assert steps == [3, 3, 1]
 
 
 def test_no_last_snapshot_waits_for_ranks_that_have_left_the_loop(job):

@@ -37,7 +37,6 @@ class Part(NamedTuple):
     series: str  # only a run that gives the same may resume from it
     step: int
     world: int
-    resumes: int  # how often the job has gone back to this very step
     # The part's own:
     rank: int
     size: int

@@ -69,7 +69,9 @@ class Snapshotter:
         if not supervised():
             return
         self._agent = Link.to_own_agent()
-        run, holder, parts = self._agent.ask("begin", plan=session.worker.born, rank=peers.rank)
+        answer = self._agent.ask("begin", plan=session.worker.born, rank=peers.rank)
+        run, holder, attempts, parts = answer
+        self._suspect = any(peers.all_reduce([attempts > _MAX_RESUMES]))
         self._pod = Holder(*holder)
         # A wrapper may run several scripts, or one script with several sets of arguments.
         command = hashlib.sha256(repr((run, sys.argv, series)).encode()).hexdigest()[:16]
@@ -101,7 +103,7 @@ class Snapshotter:
         if not (copies and self._resumable):
             return None
         snapshot = Snapshot(copies, self._peers.rank, self._pod, self._session.plan.key)
-        suspect = snapshot.first.resumes >= _MAX_RESUMES and newer_than > 0
+        suspect = self._suspect and newer_than > 0
         if suspect or snapshot.step + or_equal <= newer_than or not suits(snapshot):
             snapshot.close()
             return None
@@ -184,6 +186,16 @@ class Snapshotter:
         if self._writer:
             self._writer.release()
 
+    def discard(self) -> None:
+        """Drop the snapshots of a loop that has ended. Every rank calls it; it is no collective.
+
+        A restarted script may skip a finished run, and the next would look just like it.
+        """
+        self.end_loop()
+        if self._count or self._loaded:
+            self._count, self._kept, self._latest = self._count + 1, (), None
+            self._agent.ask("discard", before=(self._session.worker.born, self._run, self._count))
+
     @property
     def _enabled(self) -> bool:
         return self._session.knobs.snapshots.enabled
@@ -201,13 +213,11 @@ class Snapshotter:
 
     def _write(self, capture: Capture, name: tuple[int, int, int]) -> None:
         assert self._writer
-        rank, world, loaded = self._peers.rank, self._peers.world, self._loaded
+        rank, world = self._peers.rank, self._peers.world
         boxes = staging.share(capture, rank, world)[0]
         named = capture.local | ({} if rank else {index.SKELETON: capture.skeleton})
         layout = index.Layout(boxes, named)
-        resumes = loaded.first.resumes + 1 if loaded and loaded.step == capture.step else 0
-        common = (*name, str(self._series), capture.step, world, resumes)
-        part = Part(*common, rank, layout.size, layout.index_at)
+        part = Part(*name, self._series, capture.step, world, rank, layout.size, layout.index_at)
         request = {"keep": self._kept, "expected_bytes": self._expected_bytes(layout.size)}
         self._writer.write(part, layout, boxes, named, self._steady(capture), request)
 

@@ -27,7 +27,7 @@ from trimtab.protocol.snapshots import SnapshotReport
 
 _MEASURE_SECONDS = 0.1
 _CHUNK_BYTES = 1 << 18
-_MAX_STRANGERS = 256  # connections that have yet to prove their job
+_MAX_STRANGERS = 2048  # connections that have yet to prove their job
 _PROBLEM_CHARS = 300
 
 
@@ -44,6 +44,8 @@ class SnapshotService:
         self._strangers = threading.Semaphore(_MAX_STRANGERS)
         self._runs: Counter[tuple[int, int]] = Counter()  # begun, by Plan and rank
         self._run = 0, 0  # the latest, with its Plan
+        self._attempts: set[int] = set()  # their Plans, since `_sealed_step` last changed
+        self._sealed_step = 0
         self._reserved: dict[int, Slot] = {}  # by rank
         self._state = SnapshotReport()  # as workers describe it
         self._errors: dict[int, OSError | None] = {}  # of each rank's latest part
@@ -85,14 +87,22 @@ class SnapshotService:
     # From the pod's workers:
 
     def _begin(self, link: Link, plan: int, rank: int) -> None:
-        """A worker begins a run. Tell it the run's number, and what this pod holds where."""
+        """A worker begins a run. Tell it the run's number, and what this pod holds and where.
+
+        It also learns how many attempts have begun since the job last got to another step.
+        """
         with self._opening:
             self._holder = self._holder or self._listen()
             self._runs[plan, rank] = run = self._runs[plan, rank] + 1
             if (plan, run) != self._run:
                 self._run, self._state = (plan, run), SnapshotReport()
                 self._errors, self._steps = {}, {}
-        link.send(None, [run, self._holder, self._store.parts()])
+            self._attempts.add(plan)
+        link.send(None, [run, self._holder, len(self._attempts), self._store.parts()])
+
+    def _discard(self, link: Link, before: list[int]) -> None:
+        self._store.clear(before)
+        link.send(None, None)
 
     def _describe(self, link: Link, **fields: Any) -> None:
         self._state = dataclasses.replace(self._state, **fields)
@@ -117,6 +127,8 @@ class SnapshotService:
         own, failure = Part(*part), None
         self._require_sound_gpus()
         self._store.seal(slot := self._reserved[own.rank], own)
+        if own.step != self._sealed_step:
+            self._sealed_step, self._attempts = own.step, set()
         if mirror:
             try:
                 self._push(slot, keep, holder := Holder(*mirror))
@@ -177,7 +189,7 @@ class SnapshotService:
             time.sleep(_MEASURE_SECONDS)
 
     def _serve_worker(self, link: Link) -> None:
-        _answer(link, (self._begin, self._describe, self._reserve, self._seal))
+        _answer(link, (self._begin, self._describe, self._reserve, self._seal, self._discard))
 
     def _serve_pod(self, link: Link) -> None:
         if not self._strangers.acquire(blocking=False):

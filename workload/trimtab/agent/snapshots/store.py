@@ -138,8 +138,10 @@ class PartStore:
             for slot in [slot for slot in self._slots if slot.part == part]:
                 self._drop(slot)
 
-    def clear(self) -> None:
+    def clear(self, before: Sequence[int] = ()) -> None:
+        """Drop all parts, and refuse any that is yet to come of a snapshot `before` that one."""
         with self._lock:
+            self._newest = max(self._newest, tuple(before))
             self._drop_all()
 
     def relieve_pressure(self) -> None:
@@ -155,6 +157,8 @@ class PartStore:
         """The kernel has killed a process of the pod for lack of memory."""
         with self._lock:
             self._budget.record_kill(self.held_bytes)
+            if self._killed:  # again, so not even start-up fits beside them
+                self._drop_all()
             self._killed = True
 
     def _measure(self) -> None:

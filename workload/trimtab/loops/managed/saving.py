@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
+
+from torch.amp import GradScaler
+from torch.optim.swa_utils import AveragedModel
 
 from trimtab.checkpoint.checkpointer import Checkpointer
 from trimtab.checkpoint.markers import new_nonce
@@ -35,6 +39,7 @@ class ManagedSaver(StateSaver):
     ) -> None:
         super().__init__(checkpoints, state, session)
         self.peers = peers
+        self._total = 0  # of the current loop
         device = parameters_of(state.optimizers)[0].device
         self.snapshots = Snapshotter(session, peers, device, repr(state.cursor.order))
 
@@ -79,15 +84,22 @@ class ManagedSaver(StateSaver):
         return not any(self.peers.all_reduce([misfit]))
 
     def _capture_for_snapshot(self) -> Capture:
-        # With no checkpoints, a restart begins at step 0, where any scheduler is right.
-        if not self.checkpoints and (name := self._omitted_scheduler):
-            raise StateError(f"its scheduler, a {name}, is not in state=")
+        # With no checkpoints, a restart begins at step 0, where nothing is left out.
+        if not self.checkpoints and self._omitted:
+            raise StateError(f"{self._omitted} is not in state=")
         return self._state.capture()
 
     @functools.cached_property
-    def _omitted_scheduler(self) -> str | None:
-        scheduler = schedulers.find_omitted(self._state)
-        return type(scheduler).__name__ if scheduler else None
+    def _omitted(self) -> str:
+        """The script's scheduler, gradient scaler or moving average, if `state=` lacks it."""
+        if scheduler := schedulers.find_omitted(self._state):
+            return f"its scheduler, a {type(scheduler).__name__},"
+        given = list(map(id, self._state.extras.values()))
+        for each in gc.get_objects():
+            scales = issubclass(type(each), GradScaler) and each.is_enabled()
+            if (scales or issubclass(type(each), AveragedModel)) and id(each) not in given:
+                return f"its {type(each).__name__}"
+        return ""
 
     @property
     def is_behind(self) -> bool:
@@ -103,20 +115,25 @@ class ManagedSaver(StateSaver):
         if self.ending:
             self._ended_step = self._state.step
 
+    def begin_loop(self, total: int, rank: int) -> None:
+        super().begin_loop(total, rank)
+        self._total = total
+
     def end_loop(self) -> None:
         self.snapshots.end_loop()
         super().end_loop()
+        replayed = self._total < self._state.cursor.loop_total  # on the way to a later loop
+        if self.ending in ("total", "break") and not replayed:
+            self.snapshots.discard()
 
     def flush(self, profiler: Profiler) -> None:
         """Wait until every rank has written its part. At a loop's end, all raise if that failed."""
-        self.snapshots.end_loop()
-        if not self.checkpoints:
-            return
-        self.session.watchdog.enter(WatchdogPhase.SAVE)
-        with profiler.during(StepActivity.CHECKPOINT):
-            self.checkpoints.wait()
-        self.session.update_report()
-        # Also a barrier: the first rank to exit would get the others killed as they write.
-        self.peers.on_rank_0(self.end_loop if self.ending else lambda: None)
+        if self.checkpoints:
+            self.session.watchdog.enter(WatchdogPhase.SAVE)
+            with profiler.during(StepActivity.CHECKPOINT):
+                self.checkpoints.wait()
+            self.session.update_report()
+            # Also a barrier: the first rank to exit would get the others killed as they write.
+            self.peers.on_rank_0(self.end_loop if self.ending else lambda: None)
         if self.ending:
             self.end_loop()
