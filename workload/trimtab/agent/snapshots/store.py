@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trimtab.agent.snapshots.budget import MemoryBudget
+from trimtab.pod import memfd
 from trimtab.pod.snapshot_link import Part, SnapshotError
 
 _GROWTH = 1.02  # A part's size varies a little, as with a stream's position.
@@ -42,7 +43,7 @@ class Slot:
     number: int = field(default_factory=lambda: next(_numbers))
 
     def __post_init__(self) -> None:
-        self.file = open(os.memfd_create("trimtab-snapshot"), "r+b", buffering=0)  # noqa: SIM115
+        self.file = open(memfd.create("trimtab-snapshot"), "r+b", buffering=0)  # noqa: SIM115
         self.file.truncate(self.capacity)
 
     @property
