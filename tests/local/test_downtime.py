@@ -55,7 +55,8 @@ def recovery(run, end):
 
 def test_a_worker_dies_with_its_checkpoints_while_the_operator_is_away(tmp_path):
     write(tmp_path / "train.py", TRAIN)
-    with Run(tmp_path, ["python", "train.py", "manage"], checkpoint={"path": "saved"}) as run:
+    spec = {"checkpoint": {"path": "saved"}, "remediation": {"snapshots": "Disabled"}}
+    with Run(tmp_path, ["python", "train.py", "manage"], **spec) as run:
         run.wait_for_status(lambda status: status.checkpoint and status.checkpoint.step)
         worker = run.worker(0)
         os.kill(run.process.pid, signal.SIGSTOP)

@@ -16,6 +16,7 @@ from tests.ranks import launch, rank
 from tests.runtime.loops import BATCH, MANAGED, Loop, build, oracle
 from trimtab.checkpoint.folder import Folder
 from trimtab.parallel.data import gradients
+from trimtab.agent.snapshots.service import SnapshotService
 from trimtab.pod import ipc
 from trimtab.protocol import CONFIG_VARIABLE, AgentConfig, Knobs, Plan, encode
 from trimtab.protocol.tuning import Settings
@@ -167,6 +168,7 @@ def start_under_a_slow_agent(folder):
             while line.recv(1 << 16):
                 pass
 
+    SnapshotService("pod", "127.0.0.1").start()
     threading.Thread(target=answer, daemon=True).start()
     loop = Loop("ddp")
     assert loop.train(1) == [[5, 4, 4]] and loop.session.profile().settings == settings

@@ -53,15 +53,19 @@ class TestCheckpoints:
 
 
 def test_restart(tmp_path):
-    """A Managed job's worker is killed, and its peer is left in a collective."""
+    """A Managed job's worker is killed, and its peer is left in a collective.
+
+    It goes on from a snapshot that was copied on the side stream, and not from the checkpoint.
+    """
     command = ["python", "-m", train_managed.__name__, "--gpu"]
     steps, kept = train_managed.STEPS, train_managed.SAVED
     spec = {"processesPerNode": 2, "checkpoint": {"path": "saved"}}
+    spec["remediation"] = {"snapshots": "EveryStep"}
     with Run(tmp_path, command, env=ENVIRONMENT, **spec) as run:
         run.wait_for_status(lambda status: status.checkpoint and status.checkpoint.step == kept)
         (tmp_path / "release").touch()
         status = run.wait()
     assert (status.phase, status.restarts, status.step) == (Phase.SUCCEEDED, 1, steps)
     committed = [entry["step"] for entry in journal(tmp_path, "commit")]
-    assert committed == [*range(kept + 2), *range(kept, steps)]
+    assert committed in [[*range(kept + 2), *range(kept + back, steps)] for back in (1, 2)]
     recipe.assert_weights(torch.load(tmp_path / "weights.pt"), steps)

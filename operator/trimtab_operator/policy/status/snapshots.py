@@ -107,7 +107,8 @@ def record_faulty_pods(ctx: ReconcileContext) -> None:
     A job stays on such a node if the fault is advisory, or its mode is not Auto.
     """
     plan = ctx.status.plan
-    faulty = [rank for rank, pod in enumerate(ctx.members) if ctx.node(pod).fault]
+    members = [] if ctx.can_regroup else ctx.members  # The Elastic loop takes none.
+    faulty = [rank for rank, pod in enumerate(members) if ctx.node(pod).fault]
     if faulty != (plan.faulty or []):
         plan.faulty, plan.edits = faulty or None, (plan.edits or 0) + 1
 
