@@ -14,9 +14,9 @@ from torch import nn
 
 from tests.ranks import launch, rank
 from tests.runtime.loops import BATCH, MANAGED, Loop, build, oracle
+from trimtab.agent.snapshots.service import SnapshotService
 from trimtab.checkpoint.folder import Folder
 from trimtab.parallel.data import gradients
-from trimtab.agent.snapshots.service import SnapshotService
 from trimtab.pod import ipc
 from trimtab.protocol import CONFIG_VARIABLE, AgentConfig, Knobs, Plan, encode
 from trimtab.protocol.tuning import Settings

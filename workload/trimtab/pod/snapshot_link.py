@@ -117,7 +117,7 @@ class Link:
             raise SnapshotError(refusal)
         return result
 
-    def receive_into(self, buffer: bytearray | memoryview) -> None:
+    def receive_into(self, buffer: memoryview) -> None:
         if self.reader.readinto(buffer) < len(buffer):
             raise ConnectionResetError("the connection has closed")
 

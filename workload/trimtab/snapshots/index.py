@@ -50,7 +50,7 @@ class Layout:
         self.index_at += -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def decode(index: bytes | bytearray) -> list[tuple[Entry, int]]:
+def decode(index: bytes) -> list[tuple[Entry, int]]:
     """Return each entry with its checksum."""
     listing, _, checksums = index.partition(b"\n")
     rows = map(Entry._make, json.loads(listing))

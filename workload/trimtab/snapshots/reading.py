@@ -33,6 +33,7 @@ class Snapshot:
         self._order = list(dict.fromkeys([nearest[0], 0, *nearest]))
         self._key = key
         self._links: dict[Holder, Link] = {}
+        self._buffer = bytearray()  # used again, since new pages cost more than filling them
         self._indexes: dict[int, list[tuple[Entry, int]]] = {}
 
     @property
@@ -69,12 +70,14 @@ class Snapshot:
             if rank not in self._indexes:
                 _, part = self._copies[rank][0]
                 whole = Entry("its index", part.index_at, part.size - part.index_at)
-                self._indexes[rank] = index.decode(self.read(rank, whole, part.index_checksum))
+                self._indexes[rank] = index.decode(
+                    bytes(self.read(rank, whole, part.index_checksum))
+                )
             for entry, checksum in self._indexes[rank]:
                 yield rank, entry, checksum
 
-    def read(self, rank: int, entry: Entry, checksum: int) -> bytearray:
-        """Return an entry's bytes from the first copy that has them intact.
+    def read(self, rank: int, entry: Entry, checksum: int) -> memoryview:
+        """Return an entry's bytes from the first copy that has them intact, until the next call.
 
         A damaged copy is dropped. So if this raises, the next attempt chooses another snapshot.
         """
@@ -93,11 +96,14 @@ class Snapshot:
         raise SnapshotError(f"cannot read rank {rank}'s snapshot of step {self.step}: {problem}")
 
     def close(self) -> None:
+        self._buffer = bytearray()
         while self._links:
             self._links.popitem()[1].close()
 
-    def _fetch(self, holder: Holder, part: Part, entry: Entry) -> bytearray:
-        data = bytearray(entry.size)
+    def _fetch(self, holder: Holder, part: Part, entry: Entry) -> memoryview:
+        if entry.size > len(self._buffer):
+            self._buffer = bytearray(entry.size)
+        data = memoryview(self._buffer)[: entry.size]
         if holder in self._links:
             with contextlib.suppress(OSError):  # An agent closes a connection that has been idle.
                 return _read(self._links[holder], part, entry, data)
@@ -106,7 +112,7 @@ class Snapshot:
         return _read(self._links[holder], part, entry, data)
 
 
-def _read(link: Link, part: Part, entry: Entry, data: bytearray) -> bytearray:
+def _read(link: Link, part: Part, entry: Entry, data: memoryview) -> memoryview:
     link.ask("read", part=part, start=entry.start, size=entry.size)
     link.receive_into(data)
     return data

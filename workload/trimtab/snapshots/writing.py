@@ -27,6 +27,8 @@ from trimtab.state.capture import Boxes
 
 log = logging.getLogger(__name__)
 
+_NICENESS = 10
+
 Copies = list[tuple[Tensor, Tensor]]  # each target with its source
 
 
@@ -123,6 +125,10 @@ class PartWriter:
     def _finish(self, part: Part, layout: Layout, mapping: mmap.mmap, keep: object) -> None:
         """The background thread. Whatever goes wrong here, training goes on."""
         self.failed = True
+        with contextlib.suppress(
+            OSError
+        ):  # Other ranks may still be copying, and hold up the step.
+            os.nice(_NICENESS)  # On Linux, that is this thread's alone.
         with contextlib.suppress(OSError, RuntimeError):
             if self._gpu:
                 self._gpu.finish()

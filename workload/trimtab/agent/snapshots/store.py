@@ -94,7 +94,8 @@ class PartStore:
             found = next((slot for slot in spare if _suits(slot, part, own)), None)
             for slot in spare:  # Ranks that are yet to come will want theirs.
                 same_place = (slot.own, slot.part.rank) == (own, part.rank)
-                if slot is not found and (same_place or slot.part[:2] != part[:2]):
+                moved = not found and slot.part[:2] != part[:2]  # by a restart, to other pods
+                if slot is not found and (same_place or moved):
                     self._drop(slot)
             if found:
                 found.part = part
