@@ -121,6 +121,7 @@ def test_snapshots_end_with_their_loop_since_a_restart_may_skip_that_run(job, to
     run.saver.begin_loop(total, 0)
     run.saver.ending = "total"
     run.train(6)
+    assert job.pod.service.amend(Report(job.session.worker.born)).snapshot_step == 6
     job.restart()
     assert Run(job).state.step == resumed
 

@@ -46,6 +46,7 @@ class SnapshotService:
         self._run = 0, 0  # the latest, with its Plan
         self._attempts: set[int] = set()  # their Plans, since `_sealed_step` last changed
         self._sealed_step = 0
+        self._ended = False  # the loop has, so status keeps what its last snapshot was
         self._reserved: dict[int, Slot] = {}  # by rank
         self._state = SnapshotReport()  # as workers describe it
         self._errors: dict[int, OSError | None] = {}  # of each rank's latest part
@@ -81,7 +82,7 @@ class SnapshotService:
         elif errors:
             problem = head(str(errors[0]), _PROBLEM_CHARS)
             state = dataclasses.replace(state, problem=problem, mirrored=False)
-        step = min(tuple(self._steps.values()), default=None) if held else None
+        step = min(tuple(self._steps.values()), default=None) if held or self._ended else None
         return dataclasses.replace(report, snapshots=state, snapshot_step=step)
 
     # From the pod's workers:
@@ -101,6 +102,7 @@ class SnapshotService:
         link.send(None, [run, self._holder, len(self._attempts), self._store.parts()])
 
     def _discard(self, link: Link, before: list[int]) -> None:
+        self._ended = True
         self._store.clear(before)
         link.send(None, None)
 
@@ -110,7 +112,7 @@ class SnapshotService:
 
     def _reserve(self, link: Link, part: list[Any], keep: list[int], expected_bytes: int) -> None:
         """Answer with a slot's number and size, and then pass its descriptor."""
-        own = Part(*part)
+        own, self._ended = Part(*part), False
         try:
             self._require_sound_gpus()
             slot = self._reserved[own.rank] = self._store.reserve(own, True, keep, expected_bytes)
