@@ -57,6 +57,14 @@ def test_the_older_snapshot_stays_whole_while_only_some_ranks_have_the_newer(pod
         assert torch.equal(read(newest([survivor]), weight(2)), weight(2))
 
 
+def test_a_copy_that_comes_after_its_loop_has_ended_is_dropped_and_is_no_problem(pods):
+    take(pods, 1)
+    pods[1].link.ask("discard", before=[1, 1, 3])
+    pods[0].write(2, weight(2)[:3])
+    assert not pods[1].store.parts()
+    assert not pods[0].report.snapshots.problem
+
+
 def test_a_late_copy_from_before_a_restart_displaces_nothing(pods):
     take(pods, 1), take(pods, 2), take(pods, 3)
     late = pods[0].store.parts()[0]._replace(number=1)

@@ -29,6 +29,7 @@ _MEASURE_SECONDS = 0.1
 _CHUNK_BYTES = 1 << 18
 _MAX_STRANGERS = 2048  # connections that have yet to prove their job
 _PROBLEM_CHARS = 300
+_LOOP_ENDED = "the loop has ended"
 
 
 class SnapshotService:
@@ -135,7 +136,8 @@ class SnapshotService:
             try:
                 self._push(slot, keep, holder := Holder(*mirror))
             except OSError as error:
-                failure = SnapshotError(f"its mirror, pod {holder.pod}, has no copy: {error}")
+                if not (self._ended or str(error) == _LOOP_ENDED):
+                    failure = SnapshotError(f"its mirror, pod {holder.pod}, has no copy: {error}")
         self._errors[own.rank], self._steps[own.rank] = failure, own.step
         link.send(None, None)
 
@@ -143,7 +145,14 @@ class SnapshotService:
 
     def _hold(self, link: Link, part: list[Any], keep: list[int]) -> None:
         """Take a copy of another pod's part."""
-        theirs = Part(*part)
+        try:
+            self._receive(link, Part(*part), keep)
+        except SnapshotError:
+            if self._ended:  # A rank here has seen the loop's end first.
+                raise SnapshotError(_LOOP_ENDED) from None
+            raise
+
+    def _receive(self, link: Link, theirs: Part, keep: list[int]) -> None:
         if not self._plan.knobs.snapshots.enabled:
             raise SnapshotError("snapshots are off")
         slot, chunk = self._store.reserve(theirs, False, keep), memoryview(bytearray(_CHUNK_BYTES))
