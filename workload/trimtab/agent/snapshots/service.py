@@ -33,7 +33,7 @@ _LOOP_ENDED = "the loop has ended"
 
 
 class SnapshotService:
-    """Each request has a method of its verb's name, which takes the link, and answers on it."""
+    """Serves one pod's snapshots. The request "seal" goes to the method `_seal`, and so on."""
 
     def __init__(self, pod: str, address: str) -> None:
         self._pod, self._address = pod, address
@@ -47,11 +47,12 @@ class SnapshotService:
         self._run = 0, 0  # the latest, with its Plan
         self._attempts: set[int] = set()  # their Plans, since `_sealed_step` last changed
         self._sealed_step = 0
-        self._ended = False  # the loop has, so status keeps what its last snapshot was
+        # The training loop has ended and discarded its snapshots. Reports still give the last step.
+        self._ended = False
         self._reserved: dict[int, Slot] = {}  # by rank
         self._state = SnapshotReport()  # as workers describe it
         self._errors: dict[int, OSError | None] = {}  # of each rank's latest part
-        self._steps: dict[int, int] = {}  # each rank's newest that is as safe as it can be
+        self._steps: dict[int, int] = {}  # of each rank's newest sealed part
         self._killed_at = 0.0
 
     def start(self) -> None:
